@@ -1,0 +1,129 @@
+// Conversions, reductions and the launcher that all CUDA ops use.
+#pragma once
+
+#include "kernels.h"
+
+#include <cuda_runtime.h>
+
+#include <ptx.cuh>
+
+namespace gk {
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xffffffffU;
+constexpr float LOG2_E = 1.4426950408889634F;
+
+template <typename I> __host__ __device__ constexpr I ceil_div(I a, I b) { return (a + b - 1) / b; }
+
+template <typename T> __device__ __forceinline__ uint32_t pack2(float low, float high) {
+    if constexpr (std::is_same_v<T, __half>) {
+        __half2_raw pair = __floats2half2_rn(low, high);
+        return pair.x | static_cast<uint32_t>(pair.y) << 16;
+    } else {
+        __nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
+        return pair.x | static_cast<uint32_t>(pair.y) << 16;
+    }
+}
+
+template <typename T> __device__ __forceinline__ float2 unpack2(uint32_t bits) {
+    if constexpr (std::is_same_v<T, __half>) {
+        return __half22float2(__half2_raw{static_cast<uint16_t>(bits), static_cast<uint16_t>(bits >> 16)});
+    } else {
+        return make_float2(__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000U));
+    }
+}
+
+// Eight elements, in one 16-byte access.
+template <typename T> __device__ __forceinline__ void load8(float (&x)[8], const T *from) {
+    uint4 bits = *reinterpret_cast<const uint4 *>(from);
+    float2 a = unpack2<T>(bits.x), b = unpack2<T>(bits.y), c = unpack2<T>(bits.z), d = unpack2<T>(bits.w);
+    x[0] = a.x, x[1] = a.y, x[2] = b.x, x[3] = b.y, x[4] = c.x, x[5] = c.y, x[6] = d.x, x[7] = d.y;
+}
+
+template <typename T> __device__ __forceinline__ void store8(T *to, const float (&x)[8]) {
+    *reinterpret_cast<uint4 *>(to) =
+        make_uint4(pack2<T>(x[0], x[1]), pack2<T>(x[2], x[3]), pack2<T>(x[4], x[5]), pack2<T>(x[6], x[7]));
+}
+
+// Byte offset of 16-byte `chunk` of `row` in a shared tile with rows of WIDTH 16-bit elements (64 or
+// more). The XOR spreads the eight rows of an ldmatrix over all banks.
+template <int WIDTH> __device__ __forceinline__ uint32_t swizzled(int row, int chunk) {
+    return row * WIDTH * 2 + ((chunk ^ (row & 7)) << 4);
+}
+
+struct Sum {
+    template <typename V> __device__ V operator()(V a, V b) const { return a + b; }
+};
+
+struct Max {
+    __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
+    __device__ uint64_t operator()(uint64_t a, uint64_t b) const { return a > b ? a : b; }
+};
+
+// Reduces each aligned group of LANES lanes; all of them get the result.
+template <int LANES = WARP, typename V, typename Op> __device__ __forceinline__ V warp_reduce(V value, Op op) {
+#pragma unroll
+    for (int step = LANES / 2; step > 0; step /= 2) value = op(value, __shfl_xor_sync(ALL_LANES, value, step));
+    return value;
+}
+
+// Every thread gets the result. `identity` leaves a value unchanged under `op`.
+template <typename V, typename Op> __device__ __forceinline__ V block_reduce(V value, V identity, Op op) {
+    __shared__ V per_warp[WARP];
+    unsigned lane = threadIdx.x % WARP;
+    value = warp_reduce(value, op);
+    __syncthreads(); // the previous call's readers are done with per_warp
+    if (lane == 0) per_warp[threadIdx.x / WARP] = value;
+    __syncthreads();
+    return warp_reduce(lane < blockDim.x / WARP ? per_warp[lane] : identity, op);
+}
+
+inline gk_status check(gk_context *ctx, cudaError_t error, const char *what) {
+    if (error == cudaSuccess) return GK_OK;
+    cudaGetLastError(); // so that a later call doesn't report it again
+    gk_status status = error == cudaErrorMemoryAllocation ? GK_NO_MEMORY : GK_DEVICE_ERROR;
+    return gk_fail(ctx, status, "%s: %s", what, cudaGetErrorString(error));
+}
+
+inline cudaStream_t stream_of(const gk_context *ctx) { return static_cast<cudaStream_t>(ctx->stream); }
+
+// Whether the sm_90a code runs. Later chips get the portable PTX, which has no dependent-launch wait.
+inline bool on_hopper(const gk_context *ctx) { return ctx->capability == 90 && !ctx->portable; }
+
+struct Launch {
+    const char *name;
+    dim3 grid;
+    unsigned threads;
+    size_t shared_bytes = 0;
+    bool waits = false; // the kernel calls wait_previous_kernel(), so in a step graph it may start early
+};
+
+template <typename... Params, typename... Args>
+gk_status launch(gk_context *ctx, void (*kernel)(Params...), const Launch &shape, const Args &...args) {
+    if (shape.shared_bytes > 32 << 10) {
+        auto limit = cudaFuncAttributeMaxDynamicSharedMemorySize;
+        GK_TRY(check(ctx, cudaFuncSetAttribute(kernel, limit, static_cast<int>(shape.shared_bytes)), shape.name));
+    }
+    cudaLaunchAttribute early = {};
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
+    unsigned attributes = shape.waits && ctx->capturing && on_hopper(ctx) ? 1 : 0;
+    cudaLaunchConfig_t config = {shape.grid, dim3(shape.threads), shape.shared_bytes, stream_of(ctx),
+                                 &early,     attributes};
+    return check(ctx, cudaLaunchKernelEx(&config, kernel, args...), shape.name);
+}
+
+// Calls body(T{}) with the element type of `dtype`.
+template <typename Body> gk_status with_dtype(gk_dtype dtype, Body body) {
+    return dtype == GK_F16 ? body(__half{}) : body(__nv_bfloat16{});
+}
+
+// Calls body(T{}, D) with the element type, and the head size as an integral constant.
+template <typename Body> gk_status with_dtype_and_head(gk_dtype dtype, int head_dim, Body body) {
+    return with_dtype(dtype, [&](auto element) {
+        return head_dim == 64 ? body(element, std::integral_constant<int, 64>{})
+                              : body(element, std::integral_constant<int, 128>{});
+    });
+}
+
+} // namespace gk

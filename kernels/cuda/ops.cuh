@@ -1,0 +1,23 @@
+// The CUDA back end's ops, as kernels.h defines them. backend.cu puts them in the table.
+#pragma once
+
+#include "kernels.h"
+
+namespace gk {
+
+size_t linear_scratch(int64_t rows, int64_t k, int64_t swiglu_n);
+size_t sample_scratch(int64_t rows, int64_t vocab);
+
+gk_status embed(gk_context *ctx, const gk_embed_params *p);
+gk_status add_norm(gk_context *ctx, const gk_add_norm_params *p);
+gk_status linear(gk_context *ctx, const gk_linear_params *p);
+gk_status rope_store(gk_context *ctx, const gk_rope_store_params *p);
+gk_status decode_attention(gk_context *ctx, const gk_decode_attention_params *p);
+gk_status sample(gk_context *ctx, const gk_sample_params *p);
+gk_status dualkv_plan(gk_context *ctx, gk_dualkv_plan *plan, const gk_dualkv_shape *shape);
+gk_status dualkv_forward(gk_context *ctx, const gk_dualkv_params *p);
+gk_status dualkv_backward(gk_context *ctx, const gk_dualkv_params *p);
+gk_status logprob_forward(gk_context *ctx, const gk_logprob_params *p);
+gk_status logprob_backward(gk_context *ctx, const gk_logprob_params *p);
+
+} // namespace gk

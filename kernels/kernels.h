@@ -1,0 +1,317 @@
+/* The contract between the engine and a back end: a parameter struct per op and one table.
+ *
+ * Pointers are device memory unless marked "host". Arrays are dense and row-major unless a stride is
+ * given; strides count elements. A `void *` array holds the op's `dtype`. Sums are taken in fp32.
+ * Callers validate shapes, indices and alignment (GK_CUDA_ALIGN on a GPU, one element on the CPU). */
+#ifndef GK_KERNELS_H
+#define GK_KERNELS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum {
+    GK_OK,
+    GK_INVALID,
+    GK_UNSUPPORTED,
+    GK_NO_MEMORY,
+    GK_NOT_FINITE,
+    GK_INTERRUPTED,
+    GK_DEVICE_ERROR
+} gk_status;
+typedef enum { GK_F32, GK_BF16, GK_F16 } gk_dtype;
+
+enum {
+    GK_PAGE = 16,          /* keys in a cache page: one tensor-core step */
+    GK_BURST = 16,         /* most decode steps between two looks by the host */
+    GK_TILE_QUERIES = 64,  /* most queries in one decode attention item */
+    GK_MAX_HEAD_DIM = 256, /* on the CPU; a GPU takes 64 and 128 */
+    GK_CUDA_ALIGN = 16,    /* bytes, for pointers and row strides */
+};
+
+#define GK_TRY(call)                                                                                                   \
+    do {                                                                                                               \
+        gk_status gk_try_status = (call);                                                                              \
+        if (gk_try_status != GK_OK) return gk_try_status;                                                              \
+    } while (0)
+
+static inline size_t gk_dtype_size(gk_dtype dtype) { return dtype == GK_F32 ? 4 : 2; }
+
+/* Where one call runs. It belongs to one thread, so back ends share nothing between calls. */
+typedef struct gk_context {
+    const struct gk_backend *backend;
+    int device;
+    void *stream;
+    int threads;   /* CPU threads that an op may use */
+    bool portable; /* use the sm_80 kernels on any GPU */
+    /* May be NULL. Cheap, and only for the calling thread. Once true it stays true. */
+    bool (*interrupted)(void *user);
+    void *user;
+
+    /* Set by the back end. */
+    int processors;   /* multiprocessors, or threads */
+    int capability;   /* 90 for sm_90; 0 on the CPU */
+    bool capturing;   /* ops are being recorded into a step graph */
+    int outer_device; /* current before `open` */
+    void *outer_stream;
+
+    char error[320]; /* the cause of the last status other than GK_OK */
+} gk_context;
+
+/* Records the message in the context and returns `status`. */
+__attribute__((format(printf, 3, 4))) gk_status gk_fail(gk_context *ctx, gk_status status, const char *format, ...);
+
+/* ---- Dense layers ---- */
+
+typedef struct {
+    float *out;            /* [rows, width] */
+    const void *table;     /* [vocab, width] */
+    const int32_t *tokens; /* [rows] */
+    int64_t token_stride;
+    int32_t rows, width;
+    gk_dtype dtype;
+} gk_embed_params;
+
+/* residual += delta; out = residual / rms(residual) * gain. */
+typedef struct {
+    void *out;         /* [rows, width]; may be `delta` */
+    float *residual;   /* [rows, width] */
+    const void *delta; /* [rows, width], or NULL */
+    const void *gain;  /* [width] */
+    float eps;
+    int32_t rows, width;
+    gk_dtype dtype;
+} gk_add_norm_params;
+
+typedef struct {
+    const void *weight; /* [n, k] */
+    const void *bias;   /* [n], or NULL */
+    int32_t n;
+} gk_matrix;
+
+typedef enum {
+    GK_LINEAR_CONCAT, /* out [rows, sum of n]: the products side by side */
+    GK_LINEAR_SWIGLU, /* out [rows, n] = silu(first product) * second product */
+    GK_LINEAR_LOGITS, /* out [rows, n] in fp32, from one matrix */
+} gk_linear_kind;
+
+/* Products x W^T + bias with one to three matrices, each read where it lies. */
+typedef struct {
+    void *out;
+    const void *x; /* [rows, k] */
+    gk_matrix matrices[3];
+    void *scratch; /* linear_scratch(rows, k, n if SWIGLU else 0) bytes, aligned to 256 */
+    int32_t count, rows, k;
+    gk_linear_kind kind;
+    gk_dtype dtype;
+} gk_linear_params;
+
+/* ---- Attention over the cache ---- */
+
+/* One layer's new tokens and its cache. Each q and k head is RMS-normed if it has a gain, then
+ * elements (i, i + head_dim / 2) are rotated by the fp32 angle position * inv_freq[i] and multiplied
+ * by rope_scale. */
+typedef struct {
+    void *q;                              /* [tokens, q_heads, head_dim] */
+    void *k, *v;                          /* [tokens, kv_heads, head_dim] */
+    int64_t q_stride, k_stride, v_stride; /* between tokens */
+    void *cache;                          /* [pages, kv_heads, 2 (k, v), GK_PAGE, head_dim] */
+    const void *q_gain, *k_gain;          /* [head_dim], or NULL */
+    const float *inv_freq;                /* [head_dim / 2], or NULL for no rotation */
+    float eps, rope_scale;
+    int32_t q_heads, kv_heads, head_dim;
+    gk_dtype dtype;
+} gk_heads;
+
+/* Prefill: norms and rotates q and k in place, and copies k and v to the cache. */
+typedef struct {
+    gk_heads heads;
+    const int32_t *positions; /* [tokens] */
+    const int32_t *slots;     /* [tokens]: page * GK_PAGE + offset, or -1 to store nothing */
+    int32_t tokens;
+} gk_rope_store_params;
+
+typedef enum { GK_ROW_IDLE, GK_ROW_LIVE, GK_ROW_EOS, GK_ROW_FULL, GK_ROW_NOT_FINITE } gk_row_state;
+
+/* A decoding row, as the device keeps it. Attention and the sampler skip rows that are not live. */
+typedef struct {
+    int32_t token;             /* the next input, at position shared + own */
+    int32_t shared;            /* keys in the shared prompt pages */
+    int32_t own;               /* keys in the row's own pages, which is also the number of tokens sampled */
+    int32_t state;             /* gk_row_state */
+    int32_t id;                /* keys the row's noise */
+    int32_t seat;              /* the row's line in `seen` */
+    int32_t first_part, parts; /* its partial results; a row with one part uses no scratch */
+} gk_row;
+
+/* A span of keys for `rows` adjacent rows; it is run once per KV head. The span is `shared_keys` keys
+ * from pages[shared_at] on, then (only if rows == 1) the own keys own_begin <= j < min(own_end,
+ * own + 1) from pages[own_at] on; that range may be empty. Own key number `own` is the new token:
+ * the item that covers it writes it to the cache. */
+typedef struct {
+    int32_t row, rows; /* rows * q_heads / kv_heads <= GK_TILE_QUERIES; 0 rows marks padding */
+    int32_t part;      /* which of each row's parts this is */
+    int32_t shared_at, shared_keys;
+    int32_t own_at, own_begin, own_end; /* own_begin is a multiple of GK_PAGE */
+} gk_attention_item;
+
+/* Decode: q/k norm, RoPE, cache write and attention. q, k and v are only read. A row's parts are
+ * merged by log-sum-exp in part order, so the result does not depend on timing. */
+typedef struct {
+    void *out; /* [row_count, q_heads, head_dim] */
+    gk_heads heads;
+    const gk_row *rows;             /* [row_count] */
+    const gk_attention_item *items; /* [item_count] */
+    const int32_t *pages;
+    float *partials;   /* [parts, q_heads, head_dim + GK_PARTIAL_TAIL] */
+    uint32_t *tickets; /* [row_count, kv_heads]: zero before and after */
+    int32_t row_count, item_count;
+    float scale;
+} gk_decode_attention_params;
+
+enum { GK_PARTIAL_TAIL = 4 }; /* room for the log-sum-exp, keeping 16-byte alignment */
+
+/* ---- Sampling (the rule itself is in sampling.h) ---- */
+
+typedef struct {
+    uint64_t seed;
+    float temperature; /* 0 is greedy */
+    float top_p, min_p, repetition_penalty;
+    int32_t top_k; /* 0 is off */
+    int32_t min_new_tokens, max_new_tokens;
+} gk_sampling;
+
+typedef struct {
+    int32_t token;
+    float logprob;
+} gk_draw;
+
+/* Draws a token for each live row and advances the row with gk_advance_row. A row whose logits hold
+ * NaN or +inf, or leave nothing to draw, only gets the state GK_ROW_NOT_FINITE. */
+typedef struct {
+    gk_row *rows;        /* [row_count] */
+    gk_draw *draws;      /* [row_count, GK_BURST]: a ring indexed by `own` */
+    uint32_t *seen;      /* [seats, (vocab + 31) / 32]: a bit per token; NULL with no penalty */
+    const float *logits; /* [row_count, vocab] */
+    const int32_t *eos;  /* [eos_count] */
+    void *scratch;       /* sample_scratch(row_count, vocab) bytes, aligned to 256 */
+    uint32_t *tickets;   /* [row_count]: zero before and after */
+    int32_t row_count, vocab, eos_count;
+    gk_sampling sampling;
+} gk_sample_params;
+
+/* ---- DualKV attention ---- */
+
+/* Segments are in depth-first order and may be empty. Key j of a segment is seen by the queries
+ * j <= i < subtree_end. */
+typedef struct {
+    int32_t start, length; /* in tokens */
+    int32_t parent;        /* a lower index, or -1 */
+    int32_t subtree_end;   /* one past the last token of the segment and its descendants */
+} gk_segment;
+
+typedef struct {
+    const gk_segment *segments; /* host */
+    int32_t segment_count, tokens, q_heads, kv_heads, head_dim;
+    bool backward; /* plan the backward pass rather than the forward */
+    bool deterministic;
+} gk_dualkv_shape;
+
+/* A back end's schedule for one shape. `data` is host memory without pointers, which the caller
+ * copies to the device and later frees with free(). It serves any number of launches. */
+typedef struct {
+    void *data;
+    size_t bytes;
+    size_t scratch_bytes;
+} gk_dualkv_plan;
+
+/* [tokens, heads, head_dim], dense along head_dim. */
+typedef struct {
+    void *data;
+    int64_t token_stride, head_stride;
+} gk_strided;
+
+/* Forward writes out and lse. Backward reads them and d_out, and overwrites dq, dk and dv. */
+typedef struct {
+    gk_strided out, q, k, v;
+    gk_strided d_out, dq, dk, dv;
+    float *lse;            /* [q_heads, tokens], natural log; NULL in a forward with no backward */
+    const void *plan;      /* the plan's data, on the device */
+    const void *host_plan; /* and on the host */
+    void *scratch;         /* the plan's scratch_bytes, uninitialised, aligned to 256 on a GPU */
+    int32_t tokens, q_heads, kv_heads, head_dim; /* tokens > 0 */
+    float scale;
+    gk_dtype dtype;
+} gk_dualkv_params;
+
+/* ---- The training head ---- */
+
+/* With p = softmax(logits * inv_temperature), forward writes lse, the log of p[target] and the entropy
+ * of p. Backward reads lse and entropy, and writes the gradient with respect to the logits. A target
+ * outside the vocabulary gives NaN. */
+typedef struct {
+    float *logprob, *entropy, *lse;     /* [rows]; entropy may be NULL */
+    void *d_logits;                     /* [rows, vocab] in `dtype`; in fp32 it may be `logits` */
+    const float *d_logprob, *d_entropy; /* [rows]; d_entropy may be NULL */
+    const float *logits;                /* [rows, vocab] */
+    const int64_t *targets;             /* [rows] */
+    int32_t rows, vocab;                /* any vocab: rows need not be aligned */
+    float inv_temperature;
+    gk_dtype dtype;
+} gk_logprob_params;
+
+/* ---- The table ---- */
+
+typedef struct gk_backend {
+    const char *name;
+    int32_t max_rows;            /* rows decoded at once */
+    int32_t block_rows;          /* rows that keep a matrix product efficient; bounds scratch */
+    int32_t items_per_processor; /* decode attention items that keep one processor busy */
+
+    gk_status (*open)(gk_context *ctx);
+    void (*close)(gk_context *ctx);
+    /* Names the device of an open context, and the instruction set in use. */
+    void (*describe)(gk_context *ctx, char *text, size_t size);
+    /* GK_UNSUPPORTED, with the reason, unless the attention ops take this dtype and head size. */
+    gk_status (*supports)(gk_context *ctx, gk_dtype dtype, int32_t head_dim);
+
+    /* In stream order. `upload` has read the host memory, and `download` filled it, on return. */
+    gk_status (*upload)(gk_context *ctx, void *to, const void *host, size_t bytes);
+    gk_status (*download)(gk_context *ctx, void *host, const void *from, size_t bytes);
+    gk_status (*copy)(gk_context *ctx, void *to, const void *from, size_t bytes);
+    gk_status (*zero)(gk_context *ctx, void *to, size_t bytes);
+    gk_status (*wait)(gk_context *ctx);
+
+    /* NULL where ops run as they are called. Every successful begin needs its end. */
+    gk_status (*graph_begin)(gk_context *ctx);
+    gk_status (*graph_end)(gk_context *ctx, void **graph);
+    gk_status (*graph_launch)(gk_context *ctx, void *graph);
+    void (*graph_free)(void *graph);
+
+    size_t (*linear_scratch)(int64_t rows, int64_t k, int64_t swiglu_n); /* grows with each argument */
+    size_t (*sample_scratch)(int64_t rows, int64_t vocab);
+
+    gk_status (*embed)(gk_context *ctx, const gk_embed_params *p);
+    gk_status (*add_norm)(gk_context *ctx, const gk_add_norm_params *p);
+    gk_status (*linear)(gk_context *ctx, const gk_linear_params *p);
+    gk_status (*rope_store)(gk_context *ctx, const gk_rope_store_params *p);
+    gk_status (*decode_attention)(gk_context *ctx, const gk_decode_attention_params *p);
+    gk_status (*sample)(gk_context *ctx, const gk_sample_params *p);
+    gk_status (*dualkv_plan)(gk_context *ctx, gk_dualkv_plan *plan, const gk_dualkv_shape *shape);
+    gk_status (*dualkv_forward)(gk_context *ctx, const gk_dualkv_params *p);
+    gk_status (*dualkv_backward)(gk_context *ctx, const gk_dualkv_params *p);
+    gk_status (*logprob_forward)(gk_context *ctx, const gk_logprob_params *p);
+    gk_status (*logprob_backward)(gk_context *ctx, const gk_logprob_params *p);
+} gk_backend;
+
+const gk_backend *gk_cpu_backend(void);
+const gk_backend *gk_cuda_backend(void); /* only in a build with GK_WITH_CUDA */
+
+#ifdef __cplusplus
+}
+#endif
+#endif
