@@ -1,0 +1,56 @@
+/* What the CPU ops share: their entry points, the thread loop and element access. */
+#ifndef GK_CPU_H
+#define GK_CPU_H
+
+#include "kernels.h"
+#include "simd.h"
+
+#include <string.h>
+
+size_t gk_cpu_linear_scratch(int64_t rows, int64_t k, int64_t swiglu_n);
+
+gk_status gk_cpu_embed(gk_context *ctx, const gk_embed_params *p);
+gk_status gk_cpu_add_norm(gk_context *ctx, const gk_add_norm_params *p);
+gk_status gk_cpu_linear(gk_context *ctx, const gk_linear_params *p);
+gk_status gk_cpu_rope_store(gk_context *ctx, const gk_rope_store_params *p);
+gk_status gk_cpu_decode_attention(gk_context *ctx, const gk_decode_attention_params *p);
+gk_status gk_cpu_sample(gk_context *ctx, const gk_sample_params *p);
+gk_status gk_cpu_dualkv_plan(gk_context *ctx, gk_dualkv_plan *plan, const gk_dualkv_shape *shape);
+gk_status gk_cpu_dualkv_forward(gk_context *ctx, const gk_dualkv_params *p);
+gk_status gk_cpu_dualkv_backward(gk_context *ctx, const gk_dualkv_params *p);
+gk_status gk_cpu_logprob_forward(gk_context *ctx, const gk_logprob_params *p);
+gk_status gk_cpu_logprob_backward(gk_context *ctx, const gk_logprob_params *p);
+
+/* The widest inner loops that this processor runs, or the baseline ones if the context is portable. */
+const gk_simd *gk_cpu_simd(const gk_context *ctx);
+
+/* One thread of a gk_parallel call. */
+typedef struct {
+    const gk_simd *simd;
+    void *workspace; /* its own, uninitialised, aligned to GK_CACHE_LINE */
+    struct gk_team *team;
+    bool is_caller;
+} gk_worker;
+
+typedef void gk_task(const gk_worker *worker, const void *job, int64_t index);
+
+/* Runs tasks 0 ... count - 1, each on whichever thread is free. No two tasks may write the same
+ * element: that is what keeps results independent of timing and of the number of threads. */
+gk_status gk_parallel(gk_context *ctx, gk_task *task, const void *job, int64_t count, size_t workspace_bytes);
+
+/* True once the call is interrupted. Asked between tasks; a task of unbounded length asks too. */
+bool gk_stopped(const gk_worker *worker);
+
+/* to[c][r] = from[r][c]. */
+void gk_transpose(float *to, int64_t to_stride, const float *from, int64_t from_stride, int64_t rows, int64_t columns);
+
+static inline int64_t gk_min(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t gk_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+static inline int64_t gk_round_up(int64_t a, int64_t b) { return gk_ceil_div(a, b) * b; }
+
+/* The address of an element. Like strchr, it leaves constness to the caller. */
+static inline void *gk_at(const void *array, int64_t index, gk_dtype dtype) {
+    return (char *)array + index * (int64_t)gk_dtype_size(dtype);
+}
+
+#endif

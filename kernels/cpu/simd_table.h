@@ -1,0 +1,16 @@
+/* Gathers the inner loops of one instruction set into the initialiser of a gk_simd. */
+#ifndef GK_CPU_SIMD_TABLE_H
+#define GK_CPU_SIMD_TABLE_H
+
+#include "simd_elementwise.h"
+#include "simd_multiply.h"
+#include "simd_softmax.h"
+
+#define SIMD_TABLE(title)                                                                                              \
+    {                                                                                                                  \
+        .name = (title), .lanes = LANES, .multiply = multiply, .dot = dot, .widen = widen, .narrow = narrow,           \
+        .swiglu = swiglu, .peak = find_peak, .exp_sums = exp_sums, .softmax_gradient = softmax_gradient,               \
+        .softmax_step = softmax_step, .softmax_backward = softmax_backward,                                            \
+    }
+
+#endif
