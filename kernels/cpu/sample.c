@@ -95,7 +95,11 @@ static void race_enter(race *r, int32_t index, float log_weight) {
         r->quad = index / NOISE_QUAD;
         gk_noise(r->bits, r->seed, r->row, r->level, (uint32_t)r->quad);
     }
-    float value = log_weight + gk_gumbel(r->bits[index % NOISE_QUAD]);
+    /* The noise is below -ln(uniform), which the leading zeros bound. That spares nearly every logarithm. */
+    const float above_ln2 = 0.7F;
+    uint32_t bits = r->bits[index % NOISE_QUAD];
+    if (log_weight + above_ln2 * (float)(__builtin_clz(bits | 1) + 2) < r->lead) return;
+    float value = log_weight + gk_gumbel(bits);
     if (value > r->lead) {
         r->lead = value;
         r->winner = index;
