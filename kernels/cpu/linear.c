@@ -1,13 +1,15 @@
 /* Linear layers: out^T = W x^T, with the weights read where they lie.
  *
  * A first pass transposes x into fp32 panels, [k, one register tile of rows], so that rows lie across
- * vector lanes. A row's sums then never depend on the other rows, or on how many there are.
+ * vector lanes. A row's sums then depend neither on the other rows nor on how many there are.
  * In the second, a task is a band of weight rows times a block of x rows. It walks the band a strip at
  * a time and fetches the next strip while it multiplies this one; bf16 strips are widened in cache.
+ * With FEW_ROWS or fewer, a task takes dot products instead, whose sums run in another order.
  * Bound by memory bandwidth up to about 8 rows, and by the FMA units from about 16. */
 #include "cpu.h"
 
 enum {
+    FEW_ROWS = 6, /* up to here, dot products beat panels whose lanes are mostly padding */
     MAX_PANEL = GK_TILE_VECTORS * GK_MAX_LANES,
     PACK_DEPTH = 256, /* columns of x in a packing task: a panel of them stays in L1 */
     BLOCK_ROWS = 64,  /* with MAX_SLAB, 192 KB of x, which stays in L2 under a whole band */
@@ -54,7 +56,8 @@ static void pack_panel(const gk_worker *worker, const void *argument, int64_t ta
 
     float *lines = worker->workspace;
     for (int64_t i = 0; i < rows; i++)
-        worker->simd->widen(lines + i * depth, gk_at(p->x, (row + i) * p->k + first, p->dtype), depth, p->dtype);
+        worker->simd->widen_unordered(lines + i * depth, gk_at(p->x, (row + i) * p->k + first, p->dtype), depth,
+                                      p->dtype);
     memset(lines + rows * depth, 0, (size_t)((width - rows) * depth) * sizeof(float));
     gk_transpose((float *)p->scratch + row * p->k + first * width, width, lines, depth, width, depth);
 }
@@ -72,9 +75,9 @@ static const char *next_strip(const linear_job *job, const gk_matrix *matrix, co
     return gk_at(matrix->weight, (patch->column + column) * p->k + first, p->dtype);
 }
 
-/* out [rows, columns] = x W^T + bias over one patch. */
-static void multiply_patch(const gk_worker *worker, float *out, const linear_job *job, const gk_matrix *matrix,
-                           const linear_patch *patch) {
+/* out [rows, columns] = x W^T over one patch, from the panels. */
+static void multiply_panels(const gk_worker *worker, float *out, const linear_job *job, const gk_matrix *matrix,
+                            const linear_patch *patch) {
     const gk_linear_params *p = job->p;
     const gk_simd *simd = worker->simd;
     linear_workspace *space = worker->workspace;
@@ -94,7 +97,8 @@ static void multiply_patch(const gk_worker *worker, float *out, const linear_job
             product.a_stride = p->dtype == GK_F32 ? k : STRIP_PITCH;
             if (p->dtype != GK_F32)
                 for (int64_t i = 0; i < product.m; i++)
-                    simd->widen(space->strip + i * STRIP_PITCH, gk_at(weights, i * k, p->dtype), product.k, p->dtype);
+                    simd->widen_unordered(space->strip + i * STRIP_PITCH, gk_at(weights, i * k, p->dtype), product.k,
+                                          p->dtype);
 
             product.ahead = next_strip(job, matrix, patch, column, first, height);
             for (int64_t row = 0; row < width; row += job->panel) {
@@ -108,8 +112,43 @@ static void multiply_patch(const gk_worker *worker, float *out, const linear_job
     }
 
     gk_transpose(out, patch->columns, space->sums, width, patch->columns, patch->rows);
+}
+
+/* The same by dot products. The rows of x share out the fetching, so that memory is never idle. */
+static void multiply_few_rows(const gk_simd *simd, float *out, const gk_linear_params *p, const gk_matrix *matrix,
+                              const linear_patch *patch) {
+    const int64_t k = p->k, last = matrix->n - 1;
+    gk_dots dots = {.k = k};
+    for (int64_t column = 0; column < patch->columns; column += GK_DOT_ROWS) {
+        const int64_t first = patch->column + column;
+        const char *next[GK_DOT_ROWS];
+        for (int64_t i = 0; i < GK_DOT_ROWS; i++) {
+            dots.rows[i] = gk_at(matrix->weight, gk_min(first + i, last) * k, p->dtype);
+            next[i] = gk_at(matrix->weight, gk_min(first + i + GK_DOT_ROWS, last) * k, p->dtype);
+        }
+        for (int64_t row = 0; row < p->rows; row++) {
+            dots.x = gk_at(p->x, row * k, p->dtype);
+            for (int64_t i = 0; i < GK_DOT_ROWS; i++)
+                dots.ahead[i] = i * p->rows / GK_DOT_ROWS == row ? next[i] : dots.x;
+            float sums[GK_DOT_ROWS];
+            simd->dot_rows(sums, &dots, p->dtype);
+            for (int64_t i = 0; i < GK_DOT_ROWS; i++)
+                if (column + i < patch->columns) out[row * patch->columns + column + i] = sums[i];
+        }
+    }
+}
+
+static void multiply_patch(const gk_worker *worker, float *out, const linear_job *job, const gk_matrix *matrix,
+                           const linear_patch *patch) {
+    const gk_linear_params *p = job->p;
+    linear_workspace *space = worker->workspace;
+    if (p->rows <= FEW_ROWS) {
+        multiply_few_rows(worker->simd, out, p, matrix, patch);
+    } else {
+        multiply_panels(worker, out, job, matrix, patch);
+    }
     if (!matrix->bias) return;
-    simd->widen(space->bias, gk_at(matrix->bias, patch->column, p->dtype), patch->columns, p->dtype);
+    worker->simd->widen(space->bias, gk_at(matrix->bias, patch->column, p->dtype), patch->columns, p->dtype);
     for (int64_t row = 0; row < patch->rows; row++)
         for (int64_t i = 0; i < patch->columns; i++) out[row * patch->columns + i] += space->bias[i];
 }
@@ -148,7 +187,7 @@ gk_status gk_cpu_linear(gk_context *ctx, const gk_linear_params *p) {
     linear_job job = {
         .p = p,
         .panel = GK_TILE_VECTORS * gk_cpu_simd(ctx)->lanes,
-        .slab = gk_round_up(gk_ceil_div(p->k, gk_ceil_div(p->k, MAX_SLAB)), GK_MAX_LANES),
+        .slab = gk_round_up(gk_ceil_div(p->k, gk_ceil_div(p->k, MAX_SLAB)), GK_PAIR_RUN),
         .blocks = gk_ceil_div(p->rows, BLOCK_ROWS),
     };
     int32_t outputs = p->kind == GK_LINEAR_CONCAT ? p->count : 1;
@@ -160,6 +199,6 @@ gk_status gk_cpu_linear(gk_context *ctx, const gk_linear_params *p) {
     for (int32_t i = 0; i < outputs; i++) bands += gk_ceil_div(p->matrices[i].n, job.band);
 
     int64_t pieces = gk_ceil_div(p->rows, job.panel) * gk_ceil_div(p->k, PACK_DEPTH);
-    GK_TRY(gk_parallel(ctx, pack_panel, &job, pieces, sizeof(float) * MAX_PANEL * PACK_DEPTH));
+    if (p->rows > FEW_ROWS) GK_TRY(gk_parallel(ctx, pack_panel, &job, pieces, sizeof(float) * MAX_PANEL * PACK_DEPTH));
     return gk_parallel(ctx, linear_task, &job, bands * job.blocks, sizeof(linear_workspace));
 }

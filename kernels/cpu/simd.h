@@ -8,10 +8,12 @@
 enum {
     GK_CACHE_LINE = 64, /* bytes */
     GK_MAX_LANES = 16,
+    GK_PAIR_RUN = 2 * GK_MAX_LANES, /* bf16 elements in the widest vector */
     /* A product's register tile: 12 sums, 2 vectors of B and an element of A fit 16 registers. */
     GK_TILE_ROWS = 6,
     GK_TILE_VECTORS = 2,
     GK_TALL_ROWS = GK_TILE_ROWS * GK_TILE_VECTORS, /* the tile that is one vector wide */
+    GK_DOT_ROWS = 4,                               /* two sums each: enough to cover the FMA latency */
 };
 
 /* C = scale * A B, or C += that. Each element is summed in the order of k, whatever m and n are. */
@@ -23,10 +25,17 @@ typedef struct {
     int64_t m, n, k; /* n is a multiple of `lanes` */
     float scale;
     bool add;
-    /* NULL, or an [m, k] matrix to fetch into the cache meanwhile. Its strides count bytes. */
+    /* NULL, or an [m, k] matrix to fetch into the cache meanwhile if a_step is 1. Its strides count bytes. */
     const char *ahead;
     int64_t ahead_stride, ahead_step;
 } gk_product;
+
+/* out[i] = rows[i] . x. All are k elements of one dtype. */
+typedef struct {
+    const char *x, *rows[GK_DOT_ROWS];
+    const char *ahead[GK_DOT_ROWS]; /* to fetch into the cache meanwhile */
+    int64_t k;
+} gk_dots;
 
 /* The first `rows` x `columns` of a matrix. `columns` is a multiple of `lanes`. */
 typedef struct {
@@ -45,8 +54,12 @@ typedef struct {
     int64_t lanes;
 
     void (*multiply)(const gk_product *p);
+    void (*dot_rows)(float *out, const gk_dots *p, gk_dtype dtype);
     float (*dot)(const float *a, const float *b, int64_t count);
     void (*widen)(float *to, const void *from, int64_t count, gk_dtype dtype);
+    /* Faster, but may permute each run of GK_PAIR_RUN elements, always in the same way. That
+     * suits the two operands of a sum over those elements. */
+    void (*widen_unordered)(float *to, const void *from, int64_t count, gk_dtype dtype);
     /* Rounds to nearest even. */
     void (*narrow)(void *to, const float *from, int64_t count, gk_dtype dtype);
     /* gate = silu(gate) * up. */

@@ -19,6 +19,22 @@ static TARGET void widen(float *to, const void *from, int64_t count, gk_dtype dt
     }
 }
 
+static TARGET void widen_unordered(float *to, const void *from, int64_t count, gk_dtype dtype) {
+    const uint16_t *halves = from;
+    int64_t i = 0;
+    if (dtype == GK_F32) {
+        widen(to, from, count, dtype);
+        return;
+    }
+#pragma GCC unroll 2
+    for (; i + PAIR <= count; i += PAIR) {
+        vec_pair pair = load_pair((const char *)(halves + i), PAIR, GK_BF16);
+        store(to + i, pair.first);
+        store(to + i + LANES, pair.second);
+    }
+    if (i < count) widen(to + i, halves + i, count - i, dtype);
+}
+
 static TARGET void narrow(void *to, const float *from, int64_t count, gk_dtype dtype) {
     if (dtype == GK_F32) {
         memcpy(to, from, (size_t)count * sizeof(float));

@@ -13,37 +13,38 @@ enum {
     L1_WAY_FLOATS = 1024,                        /* rows this far apart compete for the 8 ways of one L1 set */
 };
 
-/* `rows` and `vectors` are constants wherever this is inlined, so the sums live in registers. */
+/* One step of k. `rows` and `vectors` are constants wherever this is inlined, so the sums live in registers. */
+INLINE void multiply_step(vec *sums, const float *a, int64_t a_stride, const float *b, int64_t rows, int64_t vectors) {
+    for (int64_t i = 0; i < rows; i++) {
+        vec element = splat(a[i * a_stride]);
+        for (int64_t v = 0; v < vectors; v++) sums[i * vectors + v] += element * load(b + v * LANES);
+    }
+}
+
 INLINE void multiply_tile(const gk_product *p, int64_t row, int64_t column, int64_t rows, int64_t vectors) {
     const int64_t a_stride = p->a_stride, a_step = p->a_step, b_stride = p->b_stride;
     const float *a = p->a + row * a_stride, *b = p->b + column;
     vec sums[GK_TALL_ROWS];
-#pragma GCC unroll 12
     for (int64_t i = 0; i < rows * vectors; i++) sums[i] = splat(0);
 
-    for (int64_t j = 0; j < p->k;) {
-        int64_t end = p->k;
-        if (p->ahead) {
-            const char *ahead = p->ahead + row * p->ahead_stride + j * p->ahead_step;
-            for (int64_t i = 0; i < rows; i++) __builtin_prefetch(ahead + i * p->ahead_stride, 0, 2);
-            if (j + FETCH_STEPS < end) end = j + FETCH_STEPS;
-        }
-        for (; j < end; j++) {
-#pragma GCC unroll 12
-            for (int64_t i = 0; i < rows; i++) {
-                vec element = splat(a[i * a_stride + j * a_step]);
-#pragma GCC unroll 2
-                for (int64_t v = 0; v < vectors; v++)
-                    sums[i * vectors + v] += element * load(b + j * b_stride + v * LANES);
+    int64_t j = 0;
+    if (a_step == 1) { /* then the steps share their address arithmetic */
+        for (; j + FETCH_STEPS <= p->k; j += FETCH_STEPS) {
+            if (p->ahead) {
+                const char *ahead = p->ahead + row * p->ahead_stride + j * p->ahead_step;
+                for (int64_t i = 0; i < rows; i++) __builtin_prefetch(ahead + i * p->ahead_stride, 0, 2);
             }
+#pragma GCC unroll 4
+            for (int64_t u = 0; u < FETCH_STEPS; u++)
+                multiply_step(sums, a + j + u, a_stride, b + (j + u) * b_stride, rows, vectors);
         }
     }
+    for (; j < p->k; j++) multiply_step(sums, a + j * a_step, a_stride, b + j * b_stride, rows, vectors);
 
     const int64_t c_stride = p->c_stride;
     const float scale = p->scale;
     const bool add = p->add;
     float *c = p->c + row * c_stride + column;
-#pragma GCC unroll 12
     for (int64_t i = 0; i < rows * vectors; i++) {
         float *to = c + i / vectors * c_stride + i % vectors * LANES;
         store(to, sums[i] * scale + (add ? load(to) : splat(0)));
@@ -74,12 +75,6 @@ static TARGET void multiply(const gk_product *p) {
     if (p->a_stride % L1_WAY_FLOATS != 0)
         for (; row + GK_TALL_ROWS <= p->m; row += GK_TALL_ROWS) multiply_tile(p, row, column, GK_TALL_ROWS, 1);
     multiply_columns(p, row, column, 1);
-}
-
-static TARGET float dot(const float *a, const float *b, int64_t count) {
-    vec sum = splat(0);
-    for (int64_t i = 0; i < count; i += LANES) sum += load_some(a + i, count - i, 0) * load_some(b + i, count - i, 0);
-    return sum_lanes(sum);
 }
 
 #endif

@@ -2,15 +2,17 @@
 #ifndef GK_CPU_SIMD_TABLE_H
 #define GK_CPU_SIMD_TABLE_H
 
+#include "simd_dot.h"
 #include "simd_elementwise.h"
 #include "simd_multiply.h"
 #include "simd_softmax.h"
 
 #define SIMD_TABLE(title)                                                                                              \
     {                                                                                                                  \
-        .name = (title), .lanes = LANES, .multiply = multiply, .dot = dot, .widen = widen, .narrow = narrow,           \
-        .swiglu = swiglu, .peak = find_peak, .exp_sums = exp_sums, .softmax_gradient = softmax_gradient,               \
-        .softmax_step = softmax_step, .softmax_backward = softmax_backward,                                            \
+        .name = (title), .lanes = LANES, .multiply = multiply, .dot_rows = dot_rows, .dot = dot, .widen = widen,       \
+        .widen_unordered = widen_unordered, .narrow = narrow, .swiglu = swiglu, .peak = find_peak,                     \
+        .exp_sums = exp_sums, .softmax_gradient = softmax_gradient, .softmax_step = softmax_step,                      \
+        .softmax_backward = softmax_backward,                                                                          \
     }
 
 #endif

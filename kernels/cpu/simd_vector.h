@@ -46,15 +46,35 @@ INLINE void store_some(float *to, int64_t left, vec x) {
     }
 }
 
+enum { PAIR = 2 * LANES }; /* one vector of bf16, which widens to two */
+
+typedef struct {
+    vec first, second;
+} vec_pair;
+
+/* Up to PAIR elements, padded with zeros. bf16 comes as the even and the odd elements, which takes no
+ * shuffle. */
+INLINE vec_pair load_pair(const char *from, int64_t count, gk_dtype dtype) {
+    if (dtype == GK_F32) {
+        const float *floats = (const float *)from;
+        return (vec_pair){load_some(floats, count, 0),
+                          count > LANES ? load_some(floats + LANES, count - LANES, 0) : splat(0)};
+    }
+    vec_bits bits = {0};
+    memcpy(&bits, from, (size_t)count * sizeof(uint16_t));
+    return (vec_pair){(vec)(bits << 16), (vec)(bits & 0xFFFF0000U)};
+}
+
 INLINE vec choose(vec_mask mask, vec yes, vec no) { return (vec)((mask & (vec_mask)yes) | (~mask & (vec_mask)no)); }
 
 /* Passes over a NaN in `x`. */
 INLINE vec larger(vec best, vec x) { return choose(x > best, x, best); }
 
 INLINE float sum_lanes(vec x) {
-    float sum = 0;
-    for (int lane = 0; lane < LANES; lane++) sum += x[lane];
-    return sum;
+    typedef float quad __attribute__((vector_size(4 * sizeof(float))));
+    quad sum = {x[0], x[1], x[2], x[3]};
+    for (int lane = 4; lane < LANES; lane += 4) sum += (quad){x[lane], x[lane + 1], x[lane + 2], x[lane + 3]};
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
 /* e^x for x < 88, within 2 ulp. NaN stays NaN, and what would be subnormal is 0.
