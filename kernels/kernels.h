@@ -27,7 +27,7 @@ typedef enum { GK_F32, GK_BF16, GK_F16 } gk_dtype;
 
 enum {
     GK_PAGE = 16,          /* keys in a cache page: one tensor-core step */
-    GK_BURST = 16,         /* most decode steps between two looks by the host */
+    GK_BURST = 8,          /* most decode steps between two looks by the host */
     GK_TILE_QUERIES = 64,  /* most queries in one decode attention item */
     GK_MAX_HEAD_DIM = 256, /* on the CPU; a GPU takes 64 and 128 */
     GK_CUDA_ALIGN = 16,    /* bytes, for pointers and row strides */

@@ -1,0 +1,12 @@
+/* DualKV layouts. */
+#ifndef GK_SEGMENTS_H
+#define GK_SEGMENTS_H
+
+#include "kernels.h"
+
+enum { GK_MAX_TOKENS = 1 << 30 }; /* leaves int32 room to round up to tiles */
+
+/* Checks each segment's `length` and `parent`, and fills in `start`, `subtree_end` and the total. */
+gk_status gk_segments_link(gk_context *ctx, gk_segment *segments, int32_t count, int32_t *tokens);
+
+#endif
