@@ -31,7 +31,9 @@ def find_nvcc() -> str | None:
     if wanted == "0":
         return None
     home = os.environ.get("CUDA_HOME")
-    nvcc = shutil.which(f"{home}/bin/nvcc") if home else shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    nvcc = (
+        shutil.which(f"{home}/bin/nvcc") if home else shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    )
     if wanted == "1" and nvcc is None:
         raise SystemExit("GRPOKERN_CUDA=1, but there is no nvcc: put it on PATH or set CUDA_HOME")
     return nvcc

@@ -1,5 +1,6 @@
 """The C extension. It is internal: programs use `grpokern`."""
 
+from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias, final
 
 class Tensor(Protocol):
@@ -72,3 +73,83 @@ def logprob_backward(
     queue: Queue,
     /,
 ) -> None: ...
+def linear(
+    out: Tensor,
+    x: Tensor,
+    weights: tuple[Tensor | None, ...],
+    biases: tuple[Tensor | None, ...],
+    kind: int,
+    scratch: Tensor,
+    queue: Queue,
+    /,
+) -> None: ...
+
+PAGE_TOKENS: int
+
+class UnsupportedError(ValueError): ...
+
+@final
+class Sequence: ...
+
+@final
+class PagePool:
+    def __new__(cls, pages: int, /) -> PagePool: ...
+    @property
+    def free_pages(self) -> int: ...
+    def open(self, prompt: Sequence | None, /) -> Sequence: ...
+    def extend(self, sequence: Sequence, tokens: int, /) -> None: ...
+    def length(self, sequence: Sequence, /) -> int: ...
+    def slots(self, sequence: Sequence, /) -> bytearray: ...
+    def release(self, sequence: Sequence, /) -> None: ...
+
+@final
+class DecodeStep:
+    def __new__(
+        cls,
+        pool: PagePool,
+        sequences: tuple[Sequence, ...],
+        arena: Tensor,
+        q_heads: int,
+        allocate: Callable[[int], Tensor],
+        queue: Queue,
+        /,
+    ) -> DecodeStep: ...
+    def attend(
+        self,
+        out: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        arena: Tensor,
+        layer: int,
+        q_gain: Tensor | None,
+        k_gain: Tensor | None,
+        inv_freq: Tensor | None,
+        eps: float,
+        rope_scale: float,
+        scale: float,
+        queue: Queue,
+        /,
+    ) -> None: ...
+
+Lists: TypeAlias = tuple[Tensor, Tensor]  # items laid end to end, and where each list ends
+
+def rollout(
+    weights: tuple[Any, ...],
+    prompts: Lists,
+    counts: Tensor,
+    sampling: tuple[int, float, int, float, float, float, int, int],
+    eos: Tensor,
+    stops: Lists,
+    spellings: Lists,
+    cache_bytes: int,
+    cache_fixed: bool,
+    allocate: Callable[[int], Tensor | None],
+    progress: Callable[[int], object] | None,
+    queue: Queue,
+    /,
+) -> tuple[list[tuple[bytes, bool]], dict[str, int]]:
+    """Returns each sample's (int32 token, float32 log-prob) pairs and whether it was cut, then counters."""
+
+def backends() -> tuple[str, ...]: ...
+def describe(backend: str, device: int, queue: Queue, /) -> str: ...

@@ -1,0 +1,96 @@
+/* What the files of module `_grpokern` share: its state, and the checking of one call's arguments. */
+#ifndef GK_BINDING_H
+#define GK_BINDING_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernels.h"
+
+typedef struct {
+    PyObject *unsupported_error;
+    PyObject *segments_type, *pool_type, *sequence_type;
+} gk_module_state;
+
+/* Each adds its functions and types to the module. */
+int gk_add_pool(PyObject *module);
+int gk_add_step(PyObject *module);
+int gk_add_dense_ops(PyObject *module);
+int gk_add_dualkv(PyObject *module);
+int gk_add_rollout(PyObject *module);
+
+/* Returns a new reference to the type, which the module holds too. */
+PyObject *gk_add_type(PyObject *module, PyType_Spec *spec);
+/* The last step of a type's tp_dealloc. */
+void gk_free_object(PyObject *self);
+
+/* One call from Python. The first error sticks: later steps do nothing, so a function checks once. */
+typedef struct {
+    gk_context ctx; /* its device is the first tensor's */
+    PyObject *module;
+    PyObject *capsules; /* keep the tensors' memory alive until the call ends */
+    const char *device_from, *dtype_from;
+    const char *prefix; /* put before tensor names in messages */
+    gk_dtype dtype;     /* that of the first GK_COMPUTE tensor */
+    bool failed, open;
+} gk_call;
+
+gk_call gk_call_begin(PyObject *module);
+/* Sets a Python exception, unless the call has failed already. The format is PyErr_Format's. */
+void gk_call_fail(gk_call *call, PyObject *type, const char *format, ...);
+/* Raises what a status from the engine means. */
+void gk_call_check(gk_call *call, gk_status status);
+/* Opens the back end of the call's device on `queue`, a (stream, threads) pair. False on failure. */
+bool gk_call_open(gk_call *call, PyObject *queue);
+/* Steals `result` and returns it, or NULL if the call has failed. */
+PyObject *gk_call_end(gk_call *call, PyObject *result);
+
+/* Runs an expression that gives a status, without the GIL, unless the call has failed. */
+#define GK_RUN(call, expression)                                                                                       \
+    do {                                                                                                               \
+        if ((call)->failed) break;                                                                                     \
+        PyThreadState *gk_thread = PyEval_SaveThread();                                                                \
+        gk_status gk_result = (expression);                                                                            \
+        PyEval_RestoreThread(gk_thread);                                                                               \
+        gk_call_check(call, gk_result);                                                                                \
+    } while (0)
+
+enum {
+    /* The element type: one of these. */
+    GK_COMPUTE, /* float32, bfloat16 or float16, the same throughout the call */
+    GK_FLOAT32,
+    GK_INT32,
+    GK_INT64,
+    GK_UINT8,
+    GK_ELEMENT_MASK = 7,
+    /* And any of these. */
+    GK_WRITTEN = 8,
+    GK_OPTIONAL = 16, /* None gives a NULL view */
+    GK_STRIDED = 32,  /* only the last axis need be dense */
+    GK_ON_HOST = 64,  /* on the CPU, whatever the call's device */
+};
+
+enum { GK_ANY = -1, GK_MAX_AXES = 6 };
+
+typedef struct {
+    void *data;
+    int64_t shape[GK_MAX_AXES], strides[GK_MAX_AXES];
+} gk_view;
+
+/* Views a DLPack tensor that must have this shape. After a failure the view is all zeros. Only a
+ * GK_UINT8 tensor may have an axis longer than INT32_MAX. */
+gk_view gk_view_of(gk_call *call, PyObject *tensor, const char *name, int flags, int axes, const int64_t *shape);
+#define GK_VIEW(call, tensor, name, flags, ...)                                                                        \
+    gk_view_of(call, tensor, name, flags, sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t), (int64_t[]){__VA_ARGS__})
+
+/* A writable uint8 tensor of at least `bytes`. */
+char *gk_bytes_of(gk_call *call, PyObject *tensor, const char *name, size_t bytes);
+
+/* Fails unless the attention ops of the open back end take these heads in the call's dtype. */
+void gk_check_heads(gk_call *call, int64_t q_heads, int64_t kv_heads, int64_t head_dim);
+
+#endif

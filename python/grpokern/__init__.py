@@ -1,0 +1,29 @@
+"""Fast GRPO on Hugging Face models."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from _grpokern import UnsupportedError
+
+if _TYPE_CHECKING:
+    from grpokern import grpo, ops, rewards
+    from grpokern._cache import KVCache
+    from grpokern._generate import generate
+    from grpokern._rollout import Rollout
+    from grpokern._score import score
+
+__all__ = ["KVCache", "Rollout", "UnsupportedError", "generate", "grpo", "ops", "rewards", "score"]
+
+# Loaded at first use, since importing torch takes seconds.
+_HOMES = {"KVCache": "_cache", "Rollout": "_rollout", "generate": "_generate", "score": "_score"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module 'grpokern' has no attribute {name!r}")
+    module = _import_module(f"grpokern.{_HOMES.get(name, name)}")
+    return getattr(module, name) if name in _HOMES else module
+
+
+def __dir__() -> list[str]:
+    return __all__

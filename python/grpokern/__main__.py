@@ -1,0 +1,3 @@
+from grpokern._cli import main
+
+raise SystemExit(main())

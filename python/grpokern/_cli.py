@@ -1,0 +1,86 @@
+"""The `grpokern` command. torch is imported only by the commands that need it."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+import _grpokern
+from grpokern import _cli_train
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="grpokern", description="Fast GRPO on Hugging Face models.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def add(name: str, summary: str) -> argparse.ArgumentParser:
+        # No abbreviations: a later flag could make one ambiguous.
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    add("info", "say which back ends were built and which devices are usable")
+    _add_generate_arguments(add("generate", "sample completions of prompts"))
+    _cli_train.add_arguments(add("train", "train a model with Dr. GRPO"))
+    args = parser.parse_args(argv)
+    try:
+        {"info": _info, "generate": _generate, "train": _cli_train.run}[args.command](args)
+    except (ValueError, OSError, MemoryError, FloatingPointError) as error:
+        print(f"grpokern {args.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _info(_: argparse.Namespace) -> None:
+    import torch
+
+    print(f"back ends built: {', '.join(_grpokern.backends())}")
+    print(f"torch {torch.__version__}, transformers {version('transformers')}")
+    print(f"cpu: usable: {_grpokern.describe('cpu', 0, (0, torch.get_num_threads()))}")
+    if "cuda" not in _grpokern.backends():
+        print("cuda: not usable: grpokern was built without it. Reinstall with nvcc on PATH, or CUDA_HOME set")
+        return
+    for device in range(max(1, torch.cuda.device_count())):
+        try:
+            name = _grpokern.describe("cuda", device, (0, 1))
+        except (RuntimeError, ValueError) as error:
+            print(f"cuda:{device}: not usable: {error}")
+        else:
+            state = "usable" if torch.cuda.is_available() else "not usable: this torch can't use CUDA"
+            print(f"cuda:{device}: {state}: {name}")
+
+
+def _add_generate_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompts", nargs="+", metavar="PROMPT", help="a user message, put in the model's chat template")
+    parser.add_argument("--model", required=True, help="a hub id or a folder")
+    parser.add_argument("--raw", action="store_true", help="continue the text as it is, with no chat template")
+    parser.add_argument("--json", action="store_true", help="print a JSON object for each sample")
+    options = parser.add_argument_group("sampling, as in grpokern.generate")
+    options.add_argument("-n", "--n", type=int, default=argparse.SUPPRESS, help="samples of each prompt")
+    for name in ("max-new-tokens", "min-new-tokens", "top-k", "seed", "kv-cache-bytes"):
+        options.add_argument(f"--{name}", type=int, default=argparse.SUPPRESS, metavar="N")
+    for name in ("temperature", "top-p", "min-p", "repetition-penalty"):
+        options.add_argument(f"--{name}", type=float, default=argparse.SUPPRESS, metavar="X")
+    options.add_argument("--stop", action="append", default=argparse.SUPPRESS, metavar="TEXT", help="may be repeated")
+
+
+def _generate(args: argparse.Namespace) -> None:
+    from grpokern._generate import generate
+    from grpokern._loading import load_tokenizer
+
+    options = {k: v for k, v in vars(args).items() if k not in ("command", "model", "prompts", "raw", "json")}
+    tokenizer = load_tokenizer(args.model)
+    chat = not args.raw and tokenizer.chat_template is not None
+    prompts = [[{"role": "user", "content": text}] if chat and text else text for text in args.prompts]
+    out = generate(args.model, prompts, tokenizer=tokenizer, **options)
+    n = len(out) // len(prompts)
+    for row, text in enumerate(out.texts or []):
+        if args.json:
+            ids = out.completion_ids[row]
+            record = {"prompt": args.prompts[row // n], "text": text, "completion_ids": ids}
+            record |= {"logprobs": out.logprobs[row, : len(ids)].tolist(), "truncated": out.truncated[row]}
+            print(json.dumps(record))
+        else:
+            print(f"--- prompt {row // n + 1}, sample {row % n + 1}\n{text}" if len(out) > 1 else text)
+    print(f"{out.stats.tokens} tokens in {out.stats.seconds:.2f} s", file=sys.stderr)

@@ -1,0 +1,102 @@
+"""Finds the decoder in a wrapped model, and refuses one whose maths we don't implement."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from _grpokern import UnsupportedError
+
+# The prefix of each family's class names. All share one layout of modules.
+FAMILIES = {"qwen2": "Qwen2", "qwen3": "Qwen3", "llama": "Llama", "mistral": "Mistral", "smollm3": "SmolLM3"}
+_FIXED_ROPE = ("default", "linear", "yarn", "llama3")
+
+
+def unwrap(module: Any) -> Any:
+    """Looks through torch.compile and DDP."""
+    while True:
+        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            module = module.module
+        elif "_orig_mod" in module._modules:
+            module = module._orig_mod
+        else:
+            return module
+
+
+def find_decoder(model: Any) -> Any:
+    """The ...ForCausalLM inside an HF, PEFT, DDP or compiled model."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a Hugging Face or PEFT model, got {type(model).__name__}")
+    model = unwrap(model)
+    if hasattr(type(model), "get_base_model"):
+        if model.active_peft_config.is_prompt_learning:
+            raise UnsupportedError(f"model: PEFT's {model.active_peft_config.peft_type.value} is not supported")
+        model = unwrap(model.get_base_model())
+    family = FAMILIES.get(getattr(getattr(model, "config", None), "model_type", ""))
+    if family is None or not any(cls.__name__ == f"{family}ForCausalLM" for cls in type(model).__mro__):
+        supported = ", ".join(f"{prefix}ForCausalLM" for prefix in FAMILIES.values())
+        raise UnsupportedError(f"model: {type(model).__name__} is not supported. These are: {supported}")
+    return model
+
+
+def layers_of(decoder: Any) -> list[Any]:
+    return [unwrap(layer) for layer in list(decoder.model.layers)[: decoder.config.num_hidden_layers]]
+
+
+def check_positions(decoder: Any, tokens: int) -> None:
+    """Refuses what would make attention over `tokens` tokens other than plain causal attention with fixed RoPE."""
+    rope = decoder.model.rotary_emb.rope_type
+    if rope not in _FIXED_ROPE:
+        raise UnsupportedError(f"model: RoPE type '{rope}' depends on the length, and is not supported")
+    if getattr(decoder.config, "is_causal", True) is False:
+        raise UnsupportedError("model: attention that is not causal (config.is_causal) is not supported")
+    default = decoder.config.sliding_window if decoder.config.model_type == "mistral" else None
+    for layer in layers_of(decoder):
+        window = getattr(layer.self_attn, "sliding_window", default)
+        if window is not None and tokens > window:
+            raise UnsupportedError(
+                f"model: a sequence of {tokens} tokens would exceed its sliding window of {window}, "
+                "and sliding windows are not supported"
+            )
+
+
+def check_unmodified(decoder: Any) -> None:
+    """The engine reads weights and runs no module, so it would skip any code that was put in."""
+    family = FAMILIES[decoder.config.model_type]
+    if type(decoder).forward.__qualname__ != f"{family}ForCausalLM.forward":
+        raise UnsupportedError(f"model: {type(decoder).__name__} has its own forward, which the engine would skip")
+    if decoder.config.hidden_act not in ("silu", "swish"):
+        raise UnsupportedError(f"model: the activation '{decoder.config.hidden_act}' is not supported, only SiLU")
+    for name, module in decoder.named_modules():
+        if (module._forward_hooks or module._forward_pre_hooks) and not all(map(_is_inert, _hooks(module))):
+            raise UnsupportedError(f"model: {name or 'it'} has a forward hook, which the engine would skip")
+        # Accelerate replaces the outermost forward only to turn autocast on.
+        if "forward" in module.__dict__ and name and "_orig_mod" not in module._modules:
+            raise UnsupportedError(f"model: the forward of {name} was replaced, and the engine would skip it")
+
+
+def check_class(module: Any, expected: str, name: str) -> None:
+    if type(module).__name__ != expected:
+        kind = f"{type(module).__module__}.{type(module).__name__}"
+        raise UnsupportedError(f"model: {name} is a {kind}, and the engine only runs a plain {expected} there")
+
+
+def check_tensor(tensor: torch.Tensor, name: str) -> None:
+    """Comes before any address is read."""
+    if type(tensor) not in (torch.Tensor, nn.Parameter) or not tensor.is_floating_point() or tensor.itemsize < 2:
+        kind = f"{type(tensor).__name__} of {tensor.dtype}"
+        raise UnsupportedError(f"model: {name} is a {kind}. Quantised and sharded weights are not supported")
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise UnsupportedError(
+            f"model: {name} is on the {tensor.device.type} device, and only cpu and cuda are supported"
+        )
+
+
+def _hooks(module: nn.Module) -> list[Any]:
+    return [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+
+
+def _is_inert(hook: Any) -> bool:
+    """Libraries' own hooks that leave values as they are."""
+    name = getattr(hook, "__name__", "")
+    return name in ("make_inputs_require_grads", "make_inputs_require_grad", "output_capturing_hook")

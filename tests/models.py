@@ -1,0 +1,73 @@
+"""Tiny random models whose attention is far from uniform, so that RoPE and mask faults show."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+FAMILIES = ["qwen2", "qwen3", "llama", "mistral", "smollm3"]
+VOCAB = 211
+
+TRAITS = {
+    "qwen2": {"num_attention_heads": 7, "num_key_value_heads": 1, "tie_word_embeddings": True},
+    "qwen3": {"attention_bias": True},
+    "llama": {
+        "attention_bias": True,
+        "mlp_bias": True,
+        "num_attention_heads": 6,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e4,
+            "factor": 4.0,
+            "original_max_position_embeddings": 2048,
+        },
+    },
+    "mistral": {"num_key_value_heads": 4, "sliding_window": 4096},
+    "smollm3": {"num_hidden_layers": 3, "no_rope_layer_interval": 2},
+}
+CPU_HEAD_DIMS = {"qwen2": 8, "qwen3": 32, "llama": 16, "mistral": 16, "smollm3": 64}
+
+
+def tiny_model(family, target=None, **config):
+    """In eval mode; fp32 on the CPU unless `target` says otherwise. It has no EOS."""
+    on_gpu = target is not None and target.device.type == "cuda"
+    settings = {
+        "vocab_size": VOCAB,
+        "hidden_size": 168 if family == "qwen2" else 96,
+        "intermediate_size": 136,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": (128 if family in ("qwen3", "mistral") else 64) if on_gpu else CPU_HEAD_DIMS[family],
+        "max_position_embeddings": 8192,
+        "initializer_range": 0.15,
+        "tie_word_embeddings": False,
+        "bos_token_id": None,
+        "eos_token_id": None,
+        "pad_token_id": None,
+    }
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(FAMILIES.index(family))
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | TRAITS[family] | config))
+        with torch.no_grad():
+            for name, parameter in model.named_parameters():
+                if parameter.ndim == 1:
+                    parameter.normal_(0.0 if name.endswith("bias") else 1.0, 0.25)
+    if target is not None:
+        for parameter in model.parameters():  # buffers stay fp32, as from_pretrained leaves them
+            parameter.data = parameter.data.to(target.dtype)
+        model.to(target.device)
+    return model.eval()
+
+
+def random_prompts(*lengths, vocab=VOCAB):
+    return [torch.randint(vocab, (length,)).tolist() for length in lengths]
+
+
+@torch.no_grad()
+def hf_logprobs(model, prompt_ids, completion_ids, temperature=1.0):
+    """Each completion token's log-prob by one stock forward per row, laid end to end."""
+    rows = []
+    for prompt, completion in zip(prompt_ids, completion_ids, strict=True):
+        ids = torch.tensor([prompt + completion], device=model.device)
+        logits = model(ids[:, :-1], use_cache=False).logits[0, len(prompt) - 1 :].float()
+        rows.append((logits / temperature).log_softmax(-1).gather(1, ids[0, len(prompt) :, None])[:, 0])
+    return torch.cat(rows)
