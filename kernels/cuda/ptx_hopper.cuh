@@ -1,0 +1,200 @@
+// Wrappers for the PTX that only sm_90a has. Kernels that use them compile to nothing elsewhere.
+#pragma once
+
+#include <cuda.h> // for CUtensorMap; the driver is not linked
+
+#include <ptx.cuh>
+
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) || !defined(__CUDA_ARCH__)
+#define GK_HOPPER_CODE 1
+#else
+#define GK_HOPPER_CODE 0
+#endif
+
+namespace gk {
+
+constexpr int WARPGROUP = 128;
+
+// ---- Registers and barriers ----
+
+template <int COUNT> __device__ __forceinline__ void shrink_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT> __device__ __forceinline__ void grow_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+__device__ __forceinline__ void named_barrier_wait(int id, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+__device__ __forceinline__ void named_barrier_arrive(int id, int threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// An mbarrier. A phase ends when all arrivals, and all bytes announced with them, have come.
+struct Barrier {
+    uint64_t state;
+
+    __device__ __forceinline__ void init(int arrivals) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+    }
+
+    __device__ __forceinline__ void arrive() {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+    }
+
+    __device__ __forceinline__ void arrive_expecting(uint32_t bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                     : "memory");
+    }
+
+    // Waits for the end of the phase with this parity. On a new barrier, parity 1 has already ended.
+    __device__ __forceinline__ void wait(uint32_t parity) {
+        asm volatile("{\n"
+                     ".reg .pred ended;\n"
+                     "again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
+                     "@!ended bra again;\n"
+                     "}" ::"r"(shared_address(this)),
+                     "r"(parity)
+                     : "memory");
+    }
+};
+
+// Orders this thread's ordinary accesses with those of the copy engine and wgmma.
+__device__ __forceinline__ void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ __forceinline__ void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+__device__ __forceinline__ uint32_t load_acquire(const uint32_t *from) {
+    uint32_t value;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+    return value;
+}
+
+__device__ __forceinline__ void store_release(uint32_t *to, uint32_t value) {
+    asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
+}
+
+// Stores four 8x8 matrices; lane l gives the address of row l % 8 of matrix l / 8.
+__device__ __forceinline__ void store_matrices(uint32_t row, const uint32_t (&r)[4]) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(r[0]), "r"(r[1]),
+                 "r"(r[2]), "r"(r[3])
+                 : "memory");
+}
+
+// ---- The copy engine ----
+
+// Starts copying the map's box at (x, y, z). What lies outside the tensor becomes zeros, and is counted.
+__device__ __forceinline__ void copy_box_async(void *to, const CUtensorMap &map, int x, int y, int z, Barrier &done) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(to)),
+                 "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&done))
+                 : "memory");
+}
+
+__device__ __forceinline__ void copy_bytes_async(void *to, const void *from, uint32_t bytes, Barrier &done) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                     shared_address(to)),
+                 "l"(from), "r"(bytes), "r"(shared_address(&done))
+                 : "memory");
+}
+
+// Starts adding shared floats to global ones, atomically.
+__device__ __forceinline__ void add_floats_async(float *to, const void *from, uint32_t bytes) {
+    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
+                 "cp.async.bulk.commit_group;" ::"l"(to),
+                 "r"(shared_address(from)), "r"(bytes)
+                 : "memory");
+}
+
+__device__ __forceinline__ void wait_additions_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+__device__ __forceinline__ void wait_additions_done() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// ---- Warpgroup products ----
+
+// Orders earlier register accesses before the products that follow.
+__device__ __forceinline__ void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING> __device__ __forceinline__ void wait_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from moving accesses to x across a begin or a wait.
+template <int N> __device__ __forceinline__ void pin(float (&x)[N][4]) {
+#pragma unroll
+    for (int i = 0; i < 4 * N; i++) asm volatile("" : "+f"(x[i / 4][i % 4])::"memory");
+}
+
+template <int N> __device__ __forceinline__ void pin(uint32_t (&x)[N][4]) {
+#pragma unroll
+    for (int i = 0; i < 4 * N; i++) asm volatile("" : "+r"(x[i / 4][i % 4])::"memory");
+}
+
+// A wgmma operand in shared memory: panels of 128-byte swizzled rows. Its rows run along the inner
+// dimension, unless it is TRANSPOSED.
+template <bool TRANSPOSED> struct Operand {
+    uint32_t low; // of the descriptor: the address, and the distance between panels, in units of 16 bytes
+
+    __device__ __forceinline__ uint64_t descriptor() const {
+        constexpr uint64_t SWIZZLE_128 = uint64_t{1} << 62, EIGHT_ROWS = uint64_t{1024 / 16} << 32;
+        return SWIZZLE_128 | EIGHT_ROWS | low;
+    }
+};
+
+#define GK_FRAGMENT(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
+#define GK_FRAGMENTS(n) GK_FRAGMENT(n), GK_FRAGMENT(n + 1), GK_FRAGMENT(n + 2), GK_FRAGMENT(n + 3)
+#define GK_RESULT_64 GK_FRAGMENTS(0), GK_FRAGMENTS(4)
+#define GK_RESULT_128 GK_RESULT_64, GK_FRAGMENTS(8), GK_FRAGMENTS(12)
+#define GK_NAMES_64                                                                                                    \
+    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, "   \
+    "%24, %25, %26, %27, %28, %29, %30, %31"
+#define GK_NAMES_128                                                                                                   \
+    GK_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, "    \
+                "%51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define GK_WGMMA_OF(type, n, operands, ...)                                                                            \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" GK_NAMES_##n "}, " operands ";"  \
+                 : GK_RESULT_##n                                                                                       \
+                 : __VA_ARGS__)
+#define GK_WGMMA(...)                                                                                                  \
+    if constexpr (std::is_same_v<T, __half>) {                                                                         \
+        GK_WGMMA_OF("f16", __VA_ARGS__);                                                                               \
+    } else {                                                                                                           \
+        GK_WGMMA_OF("bf16", __VA_ARGS__);                                                                              \
+    }
+
+// Starts c[64 x 8N] = a[64 x 16] b[16 x 8N], plus c if ADD.
+template <typename T, bool ADD, int N, bool A, bool B>
+__device__ __forceinline__ void product_async(float (&c)[N][4], Operand<A> a, Operand<B> b) {
+#define GK_INPUTS "l"(a.descriptor()), "l"(b.descriptor()), "n"(int{ADD}), "n"(int{A}), "n"(int{B})
+    if constexpr (N == 8) {
+        GK_WGMMA(64, "%32, %33, %34, 1, 1, %35, %36", GK_INPUTS)
+    } else {
+        GK_WGMMA(128, "%64, %65, %66, 1, 1, %67, %68", GK_INPUTS)
+    }
+#undef GK_INPUTS
+}
+
+// The same with a in registers, which must not change until the product is waited for.
+template <typename T, bool ADD, int N, bool B>
+__device__ __forceinline__ void product_async(float (&c)[N][4], const uint32_t (&a)[4], Operand<B> b) {
+#define GK_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(int{ADD}), "n"(int{B})
+    if constexpr (N == 8) {
+        GK_WGMMA(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", GK_INPUTS)
+    } else {
+        GK_WGMMA(128, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70", GK_INPUTS)
+    }
+#undef GK_INPUTS
+}
+
+#undef GK_WGMMA
+#undef GK_WGMMA_OF
+#undef GK_NAMES_128
+#undef GK_NAMES_64
+#undef GK_RESULT_128
+#undef GK_RESULT_64
+#undef GK_FRAGMENTS
+#undef GK_FRAGMENT
+
+} // namespace gk
