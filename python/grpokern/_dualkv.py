@@ -55,7 +55,8 @@ class Layout:
         lengths, parents = _integers("lengths", lengths), _integers("parents", parents)
         segments = _grpokern.Segments(lengths, parents)
         # The two counts keep the size above 1: torch.compile specialises on sizes 0 and 1.
-        self._table = torch.tensor([len(lengths), segments.tokens, *lengths, *parents], device="cpu")
+        with torch.inference_mode(False):  # or autograd could never save it
+            self._table = torch.tensor([len(lengths), segments.tokens, *lengths, *parents], device="cpu")
         torch._dynamo.maybe_mark_dynamic(self._table, 0)
         _plans[self._table.untyped_storage()] = _Plans(segments)
 
@@ -180,6 +181,8 @@ def dualkv_attention(
             raise ValueError(f"{name} must have 3 dimensions (tokens, heads, head_dim), not shape {tuple(x.shape)}")
         if x.device != q.device:
             raise ValueError(f"{name} is on device {x.device}, but q is on {q.device}")
+    if scale is not None and not scale > 0:
+        raise ValueError(f"scale must be positive, not {scale}")
     if q.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(q.device.type):
         dtype = torch.get_autocast_dtype(q.device.type)
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
