@@ -1,0 +1,64 @@
+"""Routes a Hugging Face model's attention to DualKV, for calls that carry a layout.
+
+The choice travels with the call as a keyword, and neither the model nor its config is changed. Gradient
+checkpointing replays a layer with its keywords, so backward takes the path that forward took, whatever
+ran in between. Calls with no layout get the implementation that the model was configured with.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from _grpokern import UnsupportedError
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from grpokern._dualkv import Layout, dualkv_attention
+from grpokern._model import layers_of, unwrap
+
+
+def _attend(layout: Layout, query: Tensor, key: Tensor, value: Tensor, scaling: float | None) -> Tensor:
+    """[1, heads, tokens, head_dim] in, [1, tokens, heads, head_dim] out."""
+    if value.is_cuda and value.dtype == torch.float32:
+        raise UnsupportedError(
+            "model: its weights are float32, and attention on a GPU takes bfloat16 or float16. "
+            'Call score() under torch.autocast("cuda", torch.bfloat16)'
+        )
+    # squeeze, unlike indexing, has a backward that copies nothing.
+    q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    return dualkv_attention(q, k, v, layout, scale=scaling).unsqueeze(0)
+
+
+class _Router(AttentionInterface):
+    """Takes the place of the registry in one model family's source file."""
+
+    def __init__(self, stock: AttentionInterface) -> None:
+        super().__init__()
+        self.stock = stock
+        self._local_mapping = stock._local_mapping
+
+    def get_interface(self, attn_implementation: str, default: Callable[..., Any]) -> Callable[..., Any]:
+        configured = self.stock.get_interface(attn_implementation, default)
+
+        def attention(module: nn.Module, *args: Any, grpokern_layout: Layout | None = None, **kwargs: Any) -> Any:
+            if grpokern_layout is None:
+                return configured(module, *args, **kwargs)
+            return _attend(grpokern_layout, args[0], args[1], args[2], kwargs.get("scaling")), None
+
+        return attention
+
+
+def packed_call(decoder: Any, layout: Layout) -> dict[str, Any]:
+    """The keywords that make a forward pass of `decoder` attend by `layout`."""
+    for kind in {type(unwrap(layer.self_attn)) for layer in layers_of(decoder)}:
+        source = vars(sys.modules[kind.forward.__module__])
+        registry = source.get("ALL_ATTENTION_FUNCTIONS")
+        if not isinstance(registry, AttentionInterface):
+            raise UnsupportedError(f"model: {kind.__name__} does not use transformers' AttentionInterface")
+        if not isinstance(registry, _Router):
+            source["ALL_ATTENTION_FUNCTIONS"] = _Router(registry)
+    # A 4D mask is passed on as it is, so no [T, T] mask is built. This one fits no attention scores: a
+    # layer that missed the router fails, where it would otherwise let completions see each other.
+    mask = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=decoder.device)
+    return {"grpokern_layout": layout, "attention_mask": mask}

@@ -1,0 +1,129 @@
+"""`score`: differentiable log-probs of completions, with each distinct prompt computed once."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from _grpokern import UnsupportedError
+from torch import Tensor, nn
+
+from grpokern._checks import number
+from grpokern._dualkv import Layout
+from grpokern._head import linear_head, wrapped_head
+from grpokern._hf_attention import packed_call
+from grpokern._model import check_positions, find_decoder, layers_of
+from grpokern._packing import pack, read_rows
+
+_head_lock = threading.Lock()
+# Other threads' calls of the model find no targets here. And torch.compile would fix their size if it
+# reached them through the module.
+_this_thread = threading.local()
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Tensors `[rows, longest completion]`, zero past a row's end."""
+
+    logprobs: Tensor
+    entropy: Tensor | None
+    mask: Tensor
+
+
+def _check_model(decoder: Any, longest: int) -> None:
+    """Refuses a model whose own forward pass would compute something else on rows of `longest` tokens."""
+    check_positions(decoder, longest)
+    if any(layer.self_attn.training and layer.self_attn.attention_dropout for layer in layers_of(decoder)):
+        raise UnsupportedError("model: attention dropout is not supported. Call model.eval(), or set it to 0")
+    for config in getattr(decoder, "peft_config", {}).values():
+        if getattr(config, "alora_invocation_tokens", None):
+            raise UnsupportedError("model: activated LoRA (alora_invocation_tokens) is not supported")
+    if decoder.lm_head._forward_hooks:
+        raise UnsupportedError("model: lm_head has a forward hook, and score() has no logits to give it")
+    if decoder.device.type not in ("cpu", "cuda"):
+        raise UnsupportedError(f"model: it is on the {decoder.device.type} device, and only cpu and cuda are supported")
+
+
+@contextmanager
+def _scoring_head(head: nn.Module, vocab: int, targets: Tensor, temperature: float, entropy: bool) -> Iterator[None]:
+    """Makes `head` return log-probs, and the entropy below them, in place of logits.
+
+    That keeps the head inside the model's forward pass, where DDP and Accelerate's autocast expect it.
+    """
+    with _head_lock:
+        own_forward, forward = vars(head).get("forward"), head.forward
+        plain = type(head) is nn.Linear and own_forward is None
+
+        def scoring_forward(hidden: Tensor) -> Any:
+            targets = getattr(_this_thread, "targets", None)
+            if targets is None:
+                return forward(hidden)
+            if plain:
+                assert isinstance(head, nn.Linear)
+                results = linear_head(hidden.squeeze(0), head.weight, head.bias, targets, temperature)
+            else:
+                results = wrapped_head(forward, vocab, hidden.squeeze(0), targets, temperature)
+            return torch.stack(results if entropy else results[:1])
+
+        vars(head)["forward"], _this_thread.targets = scoring_forward, targets
+        try:
+            yield
+        finally:
+            del _this_thread.targets
+            if own_forward is None:
+                del vars(head)["forward"]
+            else:
+                vars(head)["forward"] = own_forward
+
+
+def score(
+    model: nn.Module,
+    prompt_ids: Sequence[Sequence[int]],
+    completion_ids: Sequence[Sequence[int]],
+    *,
+    temperature: float = 1.0,
+    entropy: bool = False,
+) -> Scores:
+    """The log-prob of each completion token under softmax(logits / temperature), with gradients.
+
+    `prompt_ids` and `completion_ids` hold one unpadded list of token ids per row, in any order. Equal
+    prompts are computed once, and so are equal completions of one prompt. `model` is a Hugging Face
+    model, which may be wrapped by PEFT, DDP or `torch.compile`. With `entropy`, the result also holds
+    the entropy of the distribution that each token was drawn from.
+    """
+    temperature = number("temperature", temperature, 1e-30, 1e30)  # its inverse fits in fp32
+    decoder = find_decoder(model)
+    if isinstance(model, nn.DataParallel):
+        raise UnsupportedError("model: DataParallel cannot split a packed row. Use DistributedDataParallel")
+    vocab = decoder.config.vocab_size
+    packed = pack(read_rows("prompt_ids", prompt_ids, vocab), read_rows("completion_ids", completion_ids, vocab))
+    _check_model(decoder, longest=int(packed.positions.max()) + 1)
+
+    mask = np.arange(packed.row_lengths.max()) < packed.row_lengths[:, None]
+    arrays = packed.tokens, packed.positions, packed.predictors, packed.targets, packed.picks, np.flatnonzero(mask)
+    tokens, positions, predictors, targets, picks, places = (
+        torch.from_numpy(x).to(decoder.device, non_blocking=True) for x in arrays
+    )
+    with _scoring_head(decoder.lm_head, vocab, targets, temperature, entropy):
+        results = model(
+            input_ids=tokens[None],
+            position_ids=positions[None],
+            logits_to_keep=predictors,
+            use_cache=False,
+            return_dict=True,
+            **packed_call(decoder, Layout(packed.lengths, packed.parents)),
+        ).logits
+    if results.shape != (1 + bool(entropy), len(targets)):
+        raise UnsupportedError("model: its forward was replaced by one that does not call lm_head")
+
+    def by_row(values: Tensor) -> Tensor:
+        return values.new_zeros(mask.size).index_copy(0, places, values[picks]).view(mask.shape)
+
+    return Scores(
+        logprobs=by_row(results[0]),
+        entropy=by_row(results[1]) if entropy else None,
+        mask=torch.from_numpy(mask).to(results.device, non_blocking=True),
+    )
