@@ -1,0 +1,76 @@
+"""The settings of a training run. The command line reads them too, so this file imports no torch."""
+
+import dataclasses
+import math
+import os
+import re
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any, get_args
+
+# What a setting left at None becomes: on the built-in task, and on any other data.
+DATA_DEFAULTS: dict[str, tuple[Any, Any]] = {
+    "steps": (10, 200),
+    "max_new_tokens": (16, 512),
+    "learning_rate": (2e-5, 1e-6),
+}
+
+
+def _setting(default: Any, meaning: str, *, least: float | None = None) -> Any:
+    return field(default=default, metadata={"help": meaning, "least": least})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """The settings of `train`. Each is also a flag of `grpokern train`, with `-` for `_`.
+
+    `steps`, `max_new_tokens` and `learning_rate` left at None follow `data`: small and quick for
+    `arithmetic`, and otherwise suited to a real run.
+    """
+
+    model: str = _setting("Qwen/Qwen2.5-0.5B-Instruct", "hub id or folder of the model to train")
+    data: str = _setting("gsm8k", "gsm8k, arithmetic (built in), a JSONL file, or a hub dataset as OWNER/NAME[:CONFIG]")
+    out: str | None = _setting(None, "folder for the run, new or empty (default: the next of runs/1, runs/2, ...)")
+    resume: bool = _setting(False, "continue the run in the output folder from its checkpoint")
+    seed: int = _setting(0, "fixes the order of the problems and the sampling", least=0)
+    steps: int | None = _setting(None, "rollouts to make, each followed by one update", least=0)
+    prompts_per_step: int = _setting(8, "problems in a rollout", least=1)
+    group_size: int = _setting(8, "completions sampled for each problem", least=2)
+    max_new_tokens: int | None = _setting(None, "longest completion; one that is cut off gets reward 0", least=1)
+    temperature: float = _setting(1.0, "of sampling and of the log-probs that are trained", least=0.001)
+    learning_rate: float | None = _setting(None, "of AdamW", least=0)
+    kl_coef: float = _setting(0.0, "weight of a KL penalty towards the starting model", least=0)
+    micro_batch_tokens: int = _setting(4096, "tokens in a forward pass; trades memory for speed only", least=1)
+    compile: bool = _setting(False, "compile the model's layers for the update")
+    eval_problems: int = _setting(256, "most held-out problems to evaluate before and after; 0 for none", least=0)
+    save_every: int = _setting(50, "steps between checkpoints", least=1)
+    device: str | None = _setting(None, "cpu, cuda or cuda:N (default: the GPU if there is one)")
+
+    def __post_init__(self) -> None:
+        for setting in dataclasses.fields(self):
+            name, value, kind = setting.name, getattr(self, setting.name), setting_type(setting)
+            if value is None and setting.default is None:
+                continue
+            if isinstance(value, os.PathLike):
+                value = os.fspath(value)
+            accepted: type = {int: Integral, float: Real}.get(kind, kind)
+            if not isinstance(value, accepted) or isinstance(value, bool) != (kind is bool):
+                raise TypeError(f"{name} must be of type {kind.__name__}, not {value!r}")
+            plain, least = kind(value), setting.metadata["least"]
+            if least is not None and not least <= plain < math.inf:
+                raise ValueError(f"{name} must be a finite number of at least {least}, not {value}")
+            if plain == "":
+                raise ValueError(f"{name} is empty")
+            object.__setattr__(self, name, plain)
+        if self.device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", self.device):
+            raise ValueError(f"device must be cpu, cuda or cuda:N, not {self.device!r}")
+
+
+def setting_type(setting: dataclasses.Field[Any]) -> Any:
+    """`int` for both `int` and `int | None`."""
+    return (get_args(setting.type) or (setting.type,))[0]
+
+
+def with_data_defaults(config: Config, built_in: bool) -> Config:
+    unset = {name: pair[not built_in] for name, pair in DATA_DEFAULTS.items() if getattr(config, name) is None}
+    return dataclasses.replace(config, **unset)
