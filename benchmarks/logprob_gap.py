@@ -1,0 +1,94 @@
+"""How far the log-probs of sampling are from those of training, for us and for Hugging Face.
+
+Ours: `grpokern.generate` against `grpokern.score`. Stock: cached `model.generate` against the model's
+forward pass. Each side is scored on its own samples of the same prompts, at temperature 1. Two passes
+that round alike have a small gap however wrong both are, so the error of each against fp32 is given too.
+"""
+
+import argparse
+import copy
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+import grpokern
+from grpokern._loading import load_model
+from shapes import SHAPES, build
+
+
+class Sampled(NamedTuple):
+    sequences: Tensor  # [rows, prompt + new tokens]
+    rollout: Tensor  # [rows, new tokens]: log-probs as sampled
+    training: Tensor  # and as a trainer computes them
+
+
+def logprobs_of(logits: Tensor, sequences: Tensor) -> Tensor:
+    return logits.float().log_softmax(-1).gather(-1, sequences[:, -logits.shape[1] :, None])[..., 0]
+
+
+def forward(model: Any, sequences: Tensor, length: int) -> Tensor:
+    return logprobs_of(model(sequences[:, :-1], use_cache=False, logits_to_keep=length).logits, sequences)
+
+
+def ours(model: Any, prompts: Tensor, n: int, length: int) -> Sampled:
+    out = grpokern.generate(model, prompts.tolist(), n=n, max_new_tokens=length, eos_token_id=[], progress=False)
+    sequences = torch.cat([torch.tensor(out.prompt_ids), torch.tensor(out.completion_ids)], 1).to(model.device)
+    return Sampled(sequences, out.logprobs, grpokern.score(model, out.prompt_ids, out.completion_ids).logprobs)
+
+
+def stock(model: Any, prompts: Tensor, n: int, length: int) -> Sampled:
+    inputs = prompts.repeat_interleave(n, 0)
+    out = model.generate(
+        inputs,
+        attention_mask=torch.ones_like(inputs),
+        max_new_tokens=length,
+        do_sample=True,
+        top_k=0,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    rollout = logprobs_of(torch.stack(out.logits, 1), out.sequences)
+    return Sampled(out.sequences, rollout, forward(model, out.sequences, length))
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--model", default="qwen2.5-0.5b", help=f"a folder, a hub id, or random weights: {list(SHAPES)}"
+    )
+    parser.add_argument("--device", default="cuda", help="for a model that is loaded")
+    parser.add_argument("--prompts", type=int, default=4)
+    parser.add_argument("--samples", type=int, default=8)
+    parser.add_argument("--prompt-length", type=int, default=128)
+    parser.add_argument("--new-tokens", type=int, default=128)
+    args = parser.parse_args()
+
+    torch.manual_seed(0)
+    model: Any = (
+        build(args.model) if args.model in SHAPES else load_model(args.model, dtype=torch.bfloat16, device=args.device)
+    )
+    model.generation_config = GenerationConfig()  # no EOS, and none of the checkpoint's sampling defaults
+    # Each prompt is the model's own continuation of one token: text that it finds likely, with no tokenizer.
+    seeds = torch.randint(model.config.vocab_size, (args.prompts, 1)).tolist()
+    rollout = grpokern.generate(model, seeds, max_new_tokens=args.prompt_length - 1, eos_token_id=[], progress=False)
+    prompts = torch.cat([torch.tensor(seeds), torch.tensor(rollout.completion_ids)], 1).to(model.device)
+
+    precise = copy.deepcopy(model).float()
+    for setting, policy in ("bf16 weights", model), ("fp32 weights under bf16 autocast", precise):
+        for name, method in ("ours", ours), ("stock", stock):
+            with torch.autocast(model.device.type, torch.bfloat16, enabled=policy is precise):
+                sequences, rollout, training = method(policy, prompts, args.samples, args.new_tokens)
+            gap, exact = (training - rollout).abs().flatten(), forward(precise, sequences, args.new_tokens)
+            print(
+                f"GAP {args.model}, {setting}, {name}: mean {gap.mean():.2e}, 99th percentile {gap.quantile(0.99):.2e} "
+                f"over {len(gap)} tokens; mean error against fp32: rollout {(rollout - exact).abs().mean():.2e}, "
+                f"training {(training - exact).abs().mean():.2e}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
