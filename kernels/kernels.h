@@ -121,7 +121,7 @@ typedef struct {
     int64_t q_stride, k_stride, v_stride; /* between tokens */
     void *cache;                          /* [pages, kv_heads, 2 (k, v), GK_PAGE, head_dim] */
     const void *q_gain, *k_gain;          /* [head_dim], or NULL */
-    const float *inv_freq;                /* [head_dim / 2], or NULL for no rotation */
+    const float *inv_freq;                /* [head_dim / 2], or NULL for no rotation and no rope_scale */
     float eps, rope_scale;
     int32_t q_heads, kv_heads, head_dim;
     gk_dtype dtype;
@@ -156,11 +156,12 @@ typedef struct {
     int32_t row, rows; /* rows * q_heads / kv_heads <= GK_TILE_QUERIES; 0 rows marks padding */
     int32_t part;      /* which of each row's parts this is */
     int32_t shared_at, shared_keys;
-    int32_t own_at, own_begin, own_end; /* own_begin is a multiple of GK_PAGE */
+    int32_t own_at, own_begin, own_end; /* own_begin is a multiple of GK_PAGE, and starts pages[own_at] */
 } gk_attention_item;
 
 /* Decode: q/k norm, RoPE, cache write and attention. q, k and v are only read. A row's parts are
- * merged by log-sum-exp in part order, so the result does not depend on timing. */
+ * merged by log-sum-exp in part order, so the result does not depend on timing. `out` is unspecified for a row that is
+ * not live. */
 typedef struct {
     void *out; /* [row_count, q_heads, head_dim] */
     gk_heads heads;
@@ -252,7 +253,7 @@ typedef struct {
 
 /* With p = softmax(logits * inv_temperature), forward writes lse, the log of p[target] and the entropy
  * of p. Backward reads lse and entropy, and writes the gradient with respect to the logits. A target
- * outside the vocabulary gives NaN. */
+ * outside the vocabulary gives a NaN log-prob. */
 typedef struct {
     float *logprob, *entropy, *lse;     /* [rows]; entropy may be NULL */
     void *d_logits;                     /* [rows, vocab] in `dtype`; in fp32 it may be `logits` */

@@ -1,5 +1,7 @@
 """Tiny random models whose attention is far from uniform, so that RoPE and mask faults show."""
 
+import copy
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -71,3 +73,20 @@ def hf_logprobs(model, prompt_ids, completion_ids, temperature=1.0):
         logits = model(ids[:, :-1], use_cache=False).logits[0, len(prompt) - 1 :].float()
         rows.append((logits / temperature).log_softmax(-1).gather(1, ids[0, len(prompt) :, None])[:, 0])
     return torch.cat(rows)
+
+
+def assert_follows(model, out, temperature=1.0, dtype=None):
+    """Within 1e-4 of HF in fp32. In 16 bits, no more than 1.5 times as far from that as HF itself."""
+    dtype = dtype or model.dtype
+    rows = (out.prompt_ids, out.completion_ids, temperature)
+    rounded = copy.deepcopy(model)
+    for parameter in rounded.parameters():
+        parameter.data = parameter.data.to(dtype)
+    theirs = hf_logprobs(rounded, *rows)
+    exact = hf_logprobs(rounded.float(), *rows)
+    error = (out.logprobs[out.mask] - exact).abs()
+    if dtype == torch.float32:
+        assert error.max() < 1e-4
+    else:
+        assert error.mean() <= 1.5 * (theirs - exact).abs().mean()
+        assert error.max() <= 3 * (theirs - exact).abs().max()

@@ -1,0 +1,34 @@
+"""Real weights. GRPOKERN_TEST_MODELS names other checkpoints to try, as hub ids or folders, with commas between."""
+
+import json
+import os
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import grpokern
+from models import assert_follows
+
+MODELS = os.environ.get("GRPOKERN_TEST_MODELS", "HuggingFaceTB/SmolLM2-135M-Instruct").split(",")
+pytestmark = [pytest.mark.checkpoint, pytest.mark.parametrize("name", MODELS)]
+
+
+def test_greedy_tokens_on_gsm8k_match_hf(name, gsm8k):
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    with (gsm8k / "test.jsonl").open() as lines:
+        chats = [[{"role": "user", "content": json.loads(next(lines))["question"]}] for _ in range(6)]
+    out = grpokern.generate(model, chats, tokenizer=tokenizer, temperature=0, max_new_tokens=48)
+    batch = tokenizer.pad({"input_ids": out.prompt_ids}, return_tensors="pt")
+    stock = model.generate(**batch, do_sample=False, max_new_tokens=48, repetition_penalty=1.0)
+    for ours, theirs in zip(out.completion_ids, stock[:, batch.input_ids.shape[1] :].tolist(), strict=True):
+        assert ours == theirs[: len(ours)] and set(theirs[len(ours) :]) <= {model.generation_config.pad_token_id}
+
+
+def test_sampled_logprobs_match_hf(name, target):
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=target.dtype).to(target.device)
+    texts = ["Tom has 12 apples and gives away 5. How many are left?", "Explain why the sky is blue."]
+    n, tokens = (8, 128) if target.device.type == "cuda" else (1, 24)
+    out = grpokern.generate(model, texts, n=n, max_new_tokens=tokens, eos_token_id=[], seed=0)
+    assert_follows(model, out)
