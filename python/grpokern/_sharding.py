@@ -1,0 +1,77 @@
+"""Makes an FSDP2 model's weights whole for a rollout, and refuses other sharding before any address is read."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import nn
+
+from _grpokern import UnsupportedError
+
+_held: WeakSet[nn.Module] = WeakSet()  # FSDP2 units that an enclosing `gathered` will reshard
+
+
+def is_sharding_hook(hook: Any) -> bool:
+    """Whether `hook` is one of FSDP2's own, whose work `gathered` does."""
+    return (getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp._fully_shard")
+
+
+def _instances(modules: list[nn.Module], package: str, name: str) -> list[Any]:
+    # Nothing is an instance of a class that was never imported.
+    kind = getattr(sys.modules.get(package), name, None)
+    return [] if kind is None else [module for module in modules if isinstance(module, kind)]
+
+
+def _refuse(sharding: str) -> UnsupportedError:
+    return UnsupportedError(f"model: it is sharded by {sharding}, which is not supported. DDP and FSDP2 are")
+
+
+def sharded_units(model: nn.Module) -> list[Any]:
+    """The FSDP2 units of `model`. Raises for other sharding, alike on every rank and with no communication."""
+    modules = list(model.modules())
+    if _instances(modules, "torch.distributed.fsdp", "FullyShardedDataParallel"):
+        raise _refuse("FSDP1 (FullyShardedDataParallel)")
+    units = _instances(modules, "torch.distributed.fsdp", "FSDPModule")
+    for module in modules:
+        if (vars(module).get("_tp_size") or 1) > 1:
+            raise _refuse("tensor parallelism")
+        for parameter in module._parameters.values():
+            if hasattr(parameter, "ds_id"):
+                raise _refuse("DeepSpeed ZeRO-3")
+            if hasattr(parameter, "_fsdp_flattened"):
+                raise _refuse("FSDP1 (FullyShardedDataParallel)")
+            if hasattr(parameter, "placements") and not units:
+                raise _refuse("tensor parallelism (DTensor weights)")
+    return units
+
+
+@contextmanager
+def gathered(model: nn.Module) -> Iterator[None]:
+    """Inside, the parameters of `model` are plain whole tensors.
+
+    Under FSDP2 every rank must enter, as for a forward pass. There is no communication after that, so ranks
+    may then run for different numbers of steps. The model must not be called inside: its hooks would reshard it.
+    """
+    units = [unit for unit in sharded_units(model) if unit not in _held]
+    if not units:
+        yield
+        return
+    _held.update(units)
+    try:
+        # FSDP2 keeps the tensors that it makes here for training, so they must not be inference tensors.
+        with torch.inference_mode(False), torch.no_grad():
+            # A forward pass with no backward leaves some units whole, and those copies miss later updates.
+            for unit in units:
+                unit.reshard()
+            for unit in units:
+                unit.unshard()
+        if any(hasattr(parameter, "placements") for parameter in model.parameters()):
+            raise _refuse("tensor parallelism, or by an FSDP2 wrapper outside the module that was given")
+        yield
+    finally:
+        for unit in units:
+            _held.discard(unit)
+            unit.reshard()
