@@ -1,6 +1,6 @@
 """DualKV attention beside every route that stock PyTorch offers, forward and forward + backward.
 
-    python benchmarks/training_attention.py [workload ...]
+    python benchmarks/training_attention.py [--calling-thread] [workload ...]
 
 Useful TFLOP/s counts each prompt once. The replicated peers do more than that, shown as "done".
 """
@@ -11,12 +11,13 @@ import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 from triton.testing import do_bench
@@ -106,6 +107,21 @@ def replicated_unpadded(work: Workload) -> tuple[float, float]:
     return measure(attention, work.tensors(sum(work.replicas)))
 
 
+def block_mask(end_of: Tensor, sees: Callable[..., Tensor], block: int = 128) -> BlockMask:
+    """What `create_block_mask` gives, without its tokens x tokens array."""
+    least, most = torch.nn.functional.pad(end_of, (0, -len(end_of) % block)).view(-1, block).aminmax(dim=1)
+    first = torch.arange(len(least), device=end_of.device)[:, None] * block
+    full = (least >= first + block).tril(-1)
+    part = (most > first).tril() & ~full
+
+    def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
+        blocks = blocks[None, None].int()
+        return blocks.sum(-1).int(), blocks.argsort(dim=-1, descending=True, stable=True).int()
+
+    mask: BlockMask = BlockMask.from_kv_blocks(*listed(part), *listed(full), block, sees, (len(end_of), len(end_of)))
+    return mask
+
+
 def flex(work: Workload) -> tuple[float, float]:
     ends: list[int] = []
     for prompt, responses in work.groups:
@@ -121,10 +137,8 @@ def flex(work: Workload) -> tuple[float, float]:
     def one_even_group(batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:  # reads no memory
         return (j <= i) & ((j < p) | ((i - p) // r == (j - p) // r))
 
-    torch.compiler.reset()
-    sees = one_even_group if len(work.groups) == 1 else any_layout
-    mask = torch.compile(create_block_mask, dynamic=False)(sees, None, None, work.tokens, work.tokens)
-    attention: Callable[..., Tensor] = torch.compile(flex_attention, dynamic=False)
+    mask = block_mask(end_of, one_even_group if len(work.groups) == 1 else any_layout)
+    attention: Callable[..., Any] = torch.compile(flex_attention, dynamic=False)
     tensors = [x.transpose(1, 2) for x in work.tensors(1, work.tokens)]
     return measure(partial(attention, block_mask=mask, enable_gqa=True), tensors)
 
@@ -155,14 +169,21 @@ def report(name: str, work: Workload) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; all by default")
-    names = parser.parse_args().workloads or list(WORKLOADS)
+    parser.add_argument(
+        "--calling-thread",
+        action="store_true",
+        help="run backward on the calling thread: waking autograd's own can take longer than a short workload",
+    )
+    arguments = parser.parse_args()
+    names = arguments.workloads or list(WORKLOADS)
     if unknown := set(names) - set(WORKLOADS):
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA device")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, bf16")
-    for name in names:
-        report(name, WORKLOADS[name])
+    with torch.autograd.set_multithreading_enabled(not arguments.calling_thread):
+        for name in names:
+            report(name, WORKLOADS[name])
 
 
 if __name__ == "__main__":

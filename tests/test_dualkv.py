@@ -67,21 +67,20 @@ def visibility(lengths, parents):
 def reference(q, k, v, d_out, lengths, parents, scale=None):
     """The four results in float64, and for each element the size of the terms that it sums."""
     scale = scale or q.shape[2] ** -0.5
-    kv_heads, group = k.shape[1], q.shape[1] // k.shape[1]
-    q, k, v, d_out = (x.detach().double().transpose(0, 1) for x in (q, k, v, d_out))
-    k, v = k.repeat_interleave(group, 0), v.repeat_interleave(group, 0)
-    p = (q @ k.mT * scale).masked_fill(~visibility(lengths, parents).to(q.device), -torch.inf).softmax(-1)
-    out, d_p = p @ v, d_out @ v.mT
-    d_s = p * (d_p - (out * d_out).sum(-1, keepdim=True)) * scale
-    out_size = p @ v.abs()
-    d_s_size = d_s.abs() + p * (out_size * d_out).norm(dim=-1, keepdim=True) * scale
-
-    def packed(out, dq, dk, dv):
-        dk, dv = (x.unflatten(0, (kv_heads, group)).sum(1) for x in (dk, dv))
-        return [x.transpose(0, 1) for x in (out, dq, dk, dv)]
-
-    sizes = packed(out_size, d_s_size @ k.abs(), d_s_size.mT @ q.abs(), p.mT @ d_out.abs())
-    return packed(out, d_s @ k, d_s.mT @ q, p.mT @ d_out), sizes
+    hidden = ~visibility(lengths, parents).to(q.device)
+    out, dq, dk, dv = (torch.zeros(2, *x.shape, dtype=torch.float64, device=q.device) for x in (q, q, k, v))
+    for head in range(q.shape[1]):
+        kv = head // (q.shape[1] // k.shape[1])
+        query, key, value, d_o = (x.detach().double() for x in (q[:, head], k[:, kv], v[:, kv], d_out[:, head]))
+        p = (query @ key.T * scale).masked_fill(hidden, -torch.inf).softmax(-1)
+        o, o_size = p @ value, p @ value.abs()
+        d_s = p * (d_o @ value.T - (o * d_o).sum(-1, keepdim=True)) * scale
+        d_s_size = d_s.abs() + p * (o_size * d_o).norm(dim=-1, keepdim=True) * scale
+        out[:, :, head] = torch.stack([o, o_size])
+        dq[:, :, head] = torch.stack([d_s @ key, d_s_size @ key.abs()])
+        dk[:, :, kv] += torch.stack([d_s.T @ query, d_s_size.T @ query.abs()])
+        dv[:, :, kv] += torch.stack([p.T @ d_o, p.T @ d_o.abs()])
+    return zip(out, dq, dk, dv, strict=True)
 
 
 def inputs(target, lengths, q_heads, kv_heads, head_dim):
@@ -102,9 +101,9 @@ def results(q, k, v, d_out, layout, **options):
     return out.detach(), *torch.autograd.grad(out, (q, k, v), d_out)
 
 
-def check(tensors, lengths, parents, scale=None, **options):
+def check(tensors, lengths, parents, scale=None, fp32_tolerance=2e-5, **options):
     got = results(*tensors, Layout(lengths, parents), scale=scale, **options)
-    tolerance = max(2 * torch.finfo(tensors[0].dtype).eps, 2e-5)
+    tolerance = max(2 * torch.finfo(tensors[0].dtype).eps, fp32_tolerance)
     for name, actual, expected, size in zip(NAMES, got, *reference(*tensors, lengths, parents, scale), strict=True):
         assert (actual.dtype, actual.shape) == (tensors[0].dtype, expected.shape)
         wrong = ~((actual - expected).abs() <= tolerance * (size + 1e-2))
@@ -161,11 +160,7 @@ def test_scores_far_from_zero(target):
     lengths, parents = groups([130, 70, 5])
     q, k, v, d_out = inputs(target, lengths, 2, 1, 64)
     k[..., 0] = 256
-    got = results(q, k, v, d_out, Layout(lengths, parents))
-    expected, sizes = reference(q, k, v, d_out, lengths, parents)
-    for name, actual, wanted, size in zip(NAMES, got, expected, sizes, strict=True):
-        tolerance = max(2 * torch.finfo(target.dtype).eps, 5e-4)  # fp32 holds a score of 200 to 1e-5
-        assert ((actual - wanted).abs() <= tolerance * (size + 1e-2)).all(), name
+    check([q, k, v, d_out], lengths, parents, fp32_tolerance=5e-4)  # fp32 holds a score of 200 only to 1e-5
 
 
 @pytest.mark.parametrize("head_dim", [64, 128])
@@ -190,6 +185,8 @@ def test_offsets_past_32_bits(gpu):
     spread = torch.empty(sum(lengths), 1 << 24, dtype=gpu.dtype, device=gpu.device)
     views = spread[:, : 3 * 128].unflatten(1, (3, 2, 64)).unbind(1)
     check([*map(torch.Tensor.copy_, views, tensors), tensors[3]], lengths, parents)
+    del spread, views
+    torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize("lengths, parents", [([], []), ([0, 0], [-1, 0])])

@@ -111,6 +111,12 @@ def test_autocast(backend):
     assert torch.equal(out, dualkv_attention(q.bfloat16(), k.bfloat16(), v.bfloat16(), layout))
 
 
+def test_no_second_derivative(backend):
+    tensors = leaves(backend)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(layer(*tensors, layout=Layout(LENGTHS, PARENTS)).sum(), tensors, create_graph=True)
+
+
 def test_cuda_graph(gpu):
     tensors, layout = leaves(gpu), Layout(LENGTHS, PARENTS)
     step(layer, tensors, layout)

@@ -38,11 +38,12 @@ struct Split {
     int32_t key_tile, kv_head, first_partial, partials;
 };
 
-// An array at a byte offset into the plan or the scratch.
+// An array at a byte offset into the plan or the scratch. Each launch binds its own copy of the header.
 template <typename V> struct Array {
     size_t offset;
-    __host__ __device__ V *in(const void *base) const {
-        return reinterpret_cast<V *>(static_cast<char *>(const_cast<void *>(base)) + offset);
+    V *data;
+    void bind(const void *base) {
+        data = reinterpret_cast<V *>(static_cast<char *>(const_cast<void *>(base)) + offset);
     }
 };
 

@@ -30,18 +30,18 @@ __global__ void __launch_bounds__(THREADS) prepare_kernel(const gk_dualkv_params
         for (int i = 0; i < 8; i++) delta += out[i] * d_out[i];
     }
     int64_t head_blocks = static_cast<int64_t>(head) * plan.block_count;
-    auto *sums = reinterpret_cast<float4 *>(plan.dq.in(p.scratch) + (head_blocks * plan.block_queries + first) * D);
+    auto *sums = reinterpret_cast<float4 *>(plan.dq.data + (head_blocks * plan.block_queries + first) * D);
     sums[threadIdx.x] = sums[threadIdx.x + THREADS] = make_float4(0, 0, 0, 0);
 
     delta = warp_reduce<LANES>(delta, Sum{});
     if (column != 0) return;
     int64_t block = head_blocks + token / plan.block_queries;
     int query = token % plan.block_queries;
-    float *stats = plan.stats.in(p.scratch) + block * 2 * plan.block_queries + query;
+    float *stats = plan.stats.data + block * 2 * plan.block_queries + query;
     stats[0] = lse * LOG2_E;
     stats[plan.block_queries] = delta;
-    if (query == 0) plan.added.in(p.scratch)[block] = 0;
-    if (head == 0 && token == 0) *plan.ticket.in(p.scratch) = 0;
+    if (query == 0) plan.added.data[block] = 0;
+    if (head == 0 && token == 0) *plan.ticket.data = 0;
 }
 
 // Adds a piece whose fragments are stored lane by lane, or else element by element.
@@ -67,10 +67,10 @@ __global__ void __launch_bounds__(THREADS) finish_kernel(const gk_dualkv_params 
     float x[PIECE][4] = {}, scale = p.scale;
     gk_strided to = p.dq;
     if (piece < split_pieces) {
-        Split split = plan.splits.in(p.plan)[piece / (2 * PER_MATRIX)];
+        Split split = plan.splits.data[piece / (2 * PER_MATRIX)];
         int within = static_cast<int>(piece % (2 * PER_MATRIX));
         for (int64_t slot = split.first_partial; slot < split.first_partial + split.partials; slot++) {
-            add_piece(x, plan.partials.in(p.scratch) + (slot * 2 * PER_MATRIX + within) * PIECE * FRAGMENT, true);
+            add_piece(x, plan.partials.data + (slot * 2 * PER_MATRIX + within) * PIECE * FRAGMENT, true);
         }
         first = split.key_tile * TILE_KEYS + within % PER_MATRIX / PER_ROW * 16, head = split.kv_head;
         to = within < PER_MATRIX ? p.dk : p.dv;
@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(THREADS) finish_kernel(const gk_dualkv_params 
         first = static_cast<int>(group / p.q_heads) * 16, head = static_cast<int>(group % p.q_heads);
         if (first >= p.tokens) return;
         int64_t row = static_cast<int64_t>(head) * plan.block_count * plan.block_queries + first;
-        add_piece(x, plan.dq.in(p.scratch) + row * D + 16 * column, plan.hopper);
+        add_piece(x, plan.dq.data + row * D + 16 * column, plan.hopper);
     }
 #pragma unroll
     for (int half = 0; half < 2; half++) {
@@ -94,7 +94,10 @@ __global__ void __launch_bounds__(THREADS) finish_kernel(const gk_dualkv_params 
 
 gk_status gk::dualkv_backward(gk_context *ctx, const gk_dualkv_params *p) {
     using namespace dualkv;
-    const auto &plan = *static_cast<const BackwardPlan *>(p->host_plan);
+    auto plan = *static_cast<const BackwardPlan *>(p->host_plan);
+    plan.sweeps.bind(p->plan), plan.splits.bind(p->plan), plan.reach.bind(p->plan), plan.turns.bind(p->plan);
+    plan.ticket.bind(p->scratch), plan.added.bind(p->scratch);
+    plan.stats.bind(p->scratch), plan.dq.bind(p->scratch), plan.partials.bind(p->scratch);
     return with_dtype_and_head(p->dtype, p->head_dim, [&](auto element, auto head) {
         using T = decltype(element);
         constexpr int D = decltype(head)::value;

@@ -3,7 +3,7 @@
 // q and out are [tokens, q_heads, D], k and v [tokens, kv_heads, D], and lse [q_heads, tokens].
 // A block takes one item of the plan: 128 rows, which are adjacent tokens of a segment times a pack of
 // heads with one KV head. Each of its four warps keeps 32 rows, and walks the tile's chain of key spans
-// 64 keys a step. V arrives during the scores and the next K during the values.
+// 64 keys a step. V arrives during the scores and their softmax, and the next K during the values.
 // The rate of mma.sync bounds it, with the softmax hidden only by the processor's other block.
 #include "dualkv_mma.cuh"
 #include "ops.cuh"
@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(THREADS, 2) forward_kernel(const gk_dualkv_par
     k.template fetch<T, KEYS, THREADS>(p.k, item.kv_head, keys.begin, keys.end);
     commit_copies();
 
-    int warp_row = static_cast<int>(threadIdx.x) / WARP * 16 * GROUPS;
+    int warp_row = static_cast<int>(threadIdx.x / WARP) * 16 * GROUPS;
     Softmax softmax[GROUPS];
     float out[GROUPS][D / 8][4] = {};
 
@@ -61,13 +61,6 @@ __global__ void __launch_bounds__(THREADS, 2) forward_kernel(const gk_dualkv_par
 #pragma unroll
             for (int m = 0; m < GROUPS; m++) mask(s[m], plan, item.tile.first, warp_row + 16 * m, keys.begin, keys.end);
         }
-        advance<KEYS>(keys, plan.spans.in(p.plan));
-
-        wait_copies<0>();
-        __syncthreads(); // V has arrived, and every warp is done with K
-        if (left > 1) k.template fetch<T, KEYS, THREADS>(p.k, item.kv_head, keys.begin, keys.end);
-        commit_copies();
-
         uint32_t weights[GROUPS][KEYS / 16][4];
 #pragma unroll
         for (int m = 0; m < GROUPS; m++) {
@@ -76,6 +69,13 @@ __global__ void __launch_bounds__(THREADS, 2) forward_kernel(const gk_dualkv_par
             rescale(out[m], factor);
             to_operand<T>(weights[m], s[m]);
         }
+        advance<KEYS>(keys, plan.spans.data);
+
+        wait_copies<0>();
+        __syncthreads(); // V has arrived, and every warp is done with K
+        if (left > 1) k.template fetch<T, KEYS, THREADS>(p.k, item.kv_head, keys.begin, keys.end);
+        commit_copies();
+
 #pragma unroll
         for (int inner = 0; inner < KEYS / 16; inner++) {
             uint32_t a[GROUPS][4];
@@ -95,7 +95,8 @@ gk_status gk::dualkv_forward(gk_context *ctx, const gk_dualkv_params *p) {
     using namespace dualkv;
     // Masks and maxima are applied to the scores before the scale is.
     if (!(p->scale > 0)) return gk_fail(ctx, GK_INVALID, "scale must be positive, not %g", p->scale);
-    const auto &plan = *static_cast<const ForwardPlan *>(p->host_plan);
+    auto plan = *static_cast<const ForwardPlan *>(p->host_plan);
+    plan.tiles.bind(p->plan), plan.spans.bind(p->plan);
     if (plan.hopper) return forward_hopper(ctx, *p, plan);
     return with_dtype_and_head(p->dtype, p->head_dim, [&](auto element, auto head) {
         constexpr int D = decltype(head)::value;

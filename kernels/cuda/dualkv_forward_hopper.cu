@@ -57,7 +57,7 @@ __device__ __forceinline__ void load(Shared<D> &shared, const Maps &maps, const 
             Barrier &v_full = shared.v_ring.claim(step);
             v_full.arrive_expecting(sizeof shared.v[0]);
             shared.v[stage].fetch(maps.v, keys.begin, item.kv_head, v_full);
-            advance<KEYS>(keys, plan.spans.in(p.plan));
+            advance<KEYS>(keys, plan.spans.data);
         }
     }
 }

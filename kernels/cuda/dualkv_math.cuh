@@ -55,7 +55,7 @@ __device__ __forceinline__ Item find_item(const gk_dualkv_params &p, const Forwa
     int turn = index / plan.packs_together;
     int pack = turn / plan.tile_count * plan.packs_together + index % plan.packs_together;
     int head = pack * plan.packed_heads;
-    return {plan.tiles.in(p.plan)[turn % plan.tile_count], head, head / (p.q_heads / p.kv_heads)};
+    return {plan.tiles.data[turn % plan.tile_count], head, head / (p.q_heads / p.kv_heads)};
 }
 
 // Drops one step's keys from the front of a chain of spans.
@@ -136,9 +136,9 @@ struct Keys {
     int first; // the second is 8 further
     uint32_t reach[2];
 
-    __device__ __forceinline__ Keys(const gk_dualkv_params &p, const BackwardPlan &plan, int key_tile, int warp)
-        : first(key_tile * TILE_KEYS + 16 * warp + lane_row(0)), reach{plan.reach.in(p.plan)[first],
-                                                                       plan.reach.in(p.plan)[first + 8]} {}
+    __device__ __forceinline__ Keys(const BackwardPlan &plan, int key_tile, int warp)
+        : first(key_tile * TILE_KEYS + 16 * warp + lane_row(0)), reach{plan.reach.data[first],
+                                                                       plan.reach.data[first + 8]} {}
 
     // Column 0 is query `begin`.
     template <int N> __device__ __forceinline__ void mask(float (&s)[N][4], int begin) const {
@@ -166,7 +166,7 @@ struct Keys {
             return;
         }
         constexpr int MATRIX = TILE_KEYS / 16 * N * WARP;
-        float4 *to = reinterpret_cast<float4 *>(plan.partials.in(p.scratch)) + int64_t{2} * MATRIX * sweep.partial +
+        float4 *to = reinterpret_cast<float4 *>(plan.partials.data) + int64_t{2} * MATRIX * sweep.partial +
                      first % TILE_KEYS / 16 * N * WARP + lane_index();
 #pragma unroll
         for (int n = 0; n < N; n++) {
@@ -176,25 +176,30 @@ struct Keys {
     }
 };
 
-// Scores become the forward's probabilities. `lse` has one value a column, in base 2.
-template <int N> __device__ __forceinline__ void to_probabilities(float (&s)[N][4], const float *lse, float scale2) {
+// A value for each of a lane's columns.
+template <int N> struct Columns {
+    float2 pairs[N];
+
+    __device__ __forceinline__ explicit Columns(const float *from) {
 #pragma unroll
-    for (int n = 0; n < N; n++) {
-        float2 pair = *reinterpret_cast<const float2 *>(lse + 8 * n + lane_column());
-#pragma unroll
-        for (int e = 0; e < 4; e++) s[n][e] = exp2_approx(fmaf(s[n][e], scale2, e % 2 ? -pair.y : -pair.x));
+        for (int n = 0; n < N; n++) pairs[n] = *reinterpret_cast<const float2 *>(from + 8 * n + lane_column());
     }
+    __device__ __forceinline__ float operator[](int i) const { return i % 2 ? pairs[i / 4].y : pairs[i / 4].x; }
+};
+
+// Scores become the forward's probabilities. `lse` is in base 2.
+template <int N>
+__device__ __forceinline__ void to_probabilities(float (&s)[N][4], const Columns<N> &lse, float scale2) {
+#pragma unroll
+    for (int i = 0; i < 4 * N; i++) s[i / 4][i % 4] = exp2_approx(fmaf(s[i / 4][i % 4], scale2, -lse[i]));
 }
 
 // The gradient of the probabilities becomes that of the scaled scores.
 template <int N>
-__device__ __forceinline__ void to_score_gradient(float (&d)[N][4], const float (&prob)[N][4], const float *delta) {
+__device__ __forceinline__ void to_score_gradient(float (&d)[N][4], const float (&prob)[N][4],
+                                                  const Columns<N> &delta) {
 #pragma unroll
-    for (int n = 0; n < N; n++) {
-        float2 pair = *reinterpret_cast<const float2 *>(delta + 8 * n + lane_column());
-#pragma unroll
-        for (int e = 0; e < 4; e++) d[n][e] = prob[n][e] * (d[n][e] - (e % 2 ? pair.y : pair.x));
-    }
+    for (int i = 0; i < 4 * N; i++) d[i / 4][i % 4] = prob[i / 4][i % 4] * (d[i / 4][i % 4] - delta[i]);
 }
 
 } // namespace gk::dualkv

@@ -17,7 +17,7 @@ template <int WIDTH> struct Tile {
     template <typename T, int ROWS, int THREADS>
     __device__ __forceinline__ void fetch(const gk_strided &x, int head, int begin, int end) const {
         constexpr int CHUNKS = WIDTH / 8, PASS = THREADS / CHUNKS;
-        int row = static_cast<int>(threadIdx.x) / CHUNKS, chunk = static_cast<int>(threadIdx.x) % CHUNKS;
+        int row = static_cast<int>(threadIdx.x / CHUNKS), chunk = static_cast<int>(threadIdx.x % CHUNKS);
         const T *from = row_of<T>(x, begin + row, head) + 8 * chunk;
         uint32_t to = address + swizzled<WIDTH>(row, chunk);
 #pragma unroll

@@ -113,6 +113,7 @@ int sweep_limit(const gk_context *ctx, const gk_dualkv_shape &shape, const std::
 
 // Sweeps that end on the same block start there together and read the same queries, so they stay
 // adjacent. Such families go longest first, which leaves the short ones to fill the chip at the end.
+// Of two equal neighbours the earlier reaches their common blocks first, so it also gets the earlier turn.
 void order_sweeps(std::vector<Sweep> &sweeps, int block_count) {
     std::vector<int64_t> blocks(block_count + 1), members(block_count + 1);
     for (const Sweep &sweep : sweeps) {
@@ -120,7 +121,7 @@ void order_sweeps(std::vector<Sweep> &sweeps, int block_count) {
         members[sweep.end_block]++;
     }
     for (int end = 0; end <= block_count; end++) blocks[end] /= std::max<int64_t>(members[end], 1);
-    auto rank = [&](const Sweep &s) { return std::tuple(-blocks[s.end_block], -s.end_block, s.kv_head, s.key_tile); };
+    auto rank = [&](const Sweep &s) { return std::tuple(-blocks[s.end_block], s.end_block, s.kv_head, s.key_tile); };
     std::sort(sweeps.begin(), sweeps.end(), [&](auto &a, auto &b) { return rank(a) < rank(b); });
 }
 

@@ -18,7 +18,7 @@ constexpr int QUERIES = step_queries(false, 0);
 template <int D> struct Shared {
     uint16_t k[TILE_KEYS * D], q[2][QUERIES * D], d_out[QUERIES * D], ds[TILE_KEYS * QUERIES];
     float stats[2][2 * QUERIES];
-    uint32_t ticket;
+    Sweep sweep; // here, as the loop has no register to spare
 };
 
 struct Step {
@@ -34,7 +34,7 @@ __device__ __forceinline__ void fetch_queries(Shared<D> &shared, int stage, cons
     Tile<D>{shared_address(shared.q[stage])}.template fetch<T, QUERIES, THREADS>(p.q, step.head, step.block * QUERIES,
                                                                                  p.tokens);
     if (threadIdx.x < 2 * QUERIES / 4) {
-        const float *stats = plan.stats.in(p.scratch) + step.index(plan) * 2 * QUERIES;
+        const float *stats = plan.stats.data + step.index(plan) * 2 * QUERIES;
         copy16_async(shared_address(shared.stats[stage] + 4 * threadIdx.x), stats + 4 * threadIdx.x);
     }
 }
@@ -77,19 +77,19 @@ __global__ void __launch_bounds__(THREADS, 1) sweep_kernel(const gk_dualkv_param
     constexpr int PASS = 4096 / D; // queries whose scores fit in the registers that dK, dV and V leave
     auto &shared = *reinterpret_cast<Shared<D> *>(shared_memory());
     Tile<D> k = {shared_address(shared.k)}, d_out = {shared_address(shared.d_out)};
-    int warp = static_cast<int>(threadIdx.x) / WARP, group = plan.group;
+    int warp = static_cast<int>(threadIdx.x / WARP), group = plan.group;
 
     // A ticket rather than the block's index: every earlier sweep is then sure to have started.
-    if (threadIdx.x == 0) shared.ticket = atomicAdd(plan.ticket.in(p.scratch), 1U);
+    if (threadIdx.x == 0) shared.sweep = plan.sweeps.data[atomicAdd(plan.ticket.data, 1U)];
     __syncthreads();
-    const Sweep sweep = plan.sweeps.in(p.plan)[shared.ticket];
+    const Sweep &sweep = shared.sweep;
     Step step = {sweep.end_block - 1, sweep.kv_head * group};
     k.template fetch<T, TILE_KEYS, THREADS>(p.k, sweep.kv_head, sweep.key_tile * TILE_KEYS, p.tokens);
     fetch_queries<T>(shared, 0, p, plan, step);
     d_out.template fetch<T, QUERIES, THREADS>(p.d_out, step.head, step.block * QUERIES, p.tokens);
     commit_copies();
 
-    Keys keys(p, plan, sweep.key_tile, warp);
+    Keys keys(plan, sweep.key_tile, warp);
     uint32_t v[D / 16][4];
     load_values<T, D>(v, p, keys.first, sweep.kv_head);
     float dk[D / 8][4] = {}, dv[D / 8][4] = {};
@@ -115,8 +115,8 @@ __global__ void __launch_bounds__(THREADS, 1) sweep_kernel(const gk_dualkv_param
             keys.mask(s, step.block * QUERIES + first);
 #pragma unroll
             for (int inner = 0; inner < D / 16; inner++) add_times_transposed<T, 1>(&ds, &v[inner], d_o, inner);
-            to_probabilities(s, shared.stats[stage] + first, p.scale * LOG2_E);
-            to_score_gradient(ds, s, shared.stats[stage] + QUERIES + first);
+            to_probabilities(s, Columns<PASS / 8>(shared.stats[stage] + first), p.scale * LOG2_E);
+            to_score_gradient(ds, s, Columns<PASS / 8>(shared.stats[stage] + QUERIES + first));
 
             uint32_t a[PASS / 16][4];
             to_operand<T>(a, s);
@@ -133,17 +133,16 @@ __global__ void __launch_bounds__(THREADS, 1) sweep_kernel(const gk_dualkv_param
             for (int inner = 0; inner < PASS / 16; inner++) add_times<T, 1>(&dk, &a[inner], q, inner);
         }
 
-        uint32_t *added = plan.added.in(p.scratch) + step.index(plan);
+        uint32_t *added = plan.added.data + step.index(plan);
         if (DETERMINISTIC && threadIdx.x == 0) {
-            uint32_t turn = plan.turns.in(p.plan)[sweep.turns + step.block - sweep.first_block];
+            uint32_t turn = plan.turns.data[sweep.turns + step.block - sweep.first_block];
             while (*static_cast<volatile uint32_t *>(added) != turn) continue;
             __threadfence();
         }
         __syncthreads(); // dS is whole, and every warp is done with dO
         if (more) d_out.template fetch<T, QUERIES, THREADS>(p.d_out, next.head, next.block * QUERIES, p.tokens);
         commit_copies();
-        add_query_gradient<T>(plan.dq.in(p.scratch) + step.index(plan) * QUERIES * D, {shared_address(shared.ds)}, k,
-                              warp);
+        add_query_gradient<T>(plan.dq.data + step.index(plan) * QUERIES * D, {shared_address(shared.ds)}, k, warp);
         wait_copies<0>();
         __syncthreads(); // the next step's tiles have arrived, and every warp is done with dS
         if (DETERMINISTIC && threadIdx.x == 0) {

@@ -4,7 +4,8 @@
 // statistics into rings. Each math warpgroup keeps dK and dV of 64 keys in registers. dS^T crosses
 // shared memory, and each warpgroup makes a 64 x 64 half of the step's dQ from it, which another thread
 // has the copy engine add to the sums. One warpgroup's products run under the other's exponentials.
-// Shared memory's bandwidth bounds it: a product 64 wide reads its operands for as long as it computes.
+// Shared memory's bandwidth and the tensor cores bound it about equally: a product 64 wide reads its
+// operands for as long as it computes.
 #include "dualkv_hopper.cuh"
 
 #include <algorithm>
@@ -12,7 +13,7 @@
 namespace gk::dualkv {
 namespace {
 
-constexpr int STAGES = 2;
+constexpr int STAGES = 2; // of Q and dO: a third does not fit in shared memory
 
 struct Maps {
     CUtensorMap q, k, v, d_out;
@@ -39,9 +40,9 @@ __device__ __forceinline__ void load(Shared<D> &shared, const Maps &maps, const 
     constexpr int QUERIES = Shared<D>::QUERIES;
     for (uint32_t round = 0, step = 0;; round++) {
         // Even the first sweep is drawn: every earlier one is then sure to be on a running block.
-        uint32_t ticket = atomicAdd(plan.ticket.in(p.scratch), 1U);
+        uint32_t ticket = atomicAdd(plan.ticket.data, 1U);
         bool more = ticket < plan.sweep_count;
-        Sweep sweep = more ? plan.sweeps.in(p.plan)[ticket] : Sweep{};
+        Sweep sweep = more ? plan.sweeps.data[ticket] : Sweep{};
         Barrier &kv_full = shared.kv_ring.claim(round);
         shared.sweep = sweep;
         kv_full.arrive_expecting(more ? 2 * sizeof shared.k : 0);
@@ -58,7 +59,7 @@ __device__ __forceinline__ void load(Shared<D> &shared, const Maps &maps, const 
                 full.arrive_expecting(2 * sizeof shared.q[0] + sizeof shared.stats[0]);
                 shared.q[stage].fetch(maps.q, block * QUERIES, head, full);
                 shared.d_out[stage].fetch(maps.d_out, block * QUERIES, head, full);
-                const float *stats = plan.stats.in(p.scratch) + index * 2 * QUERIES;
+                const float *stats = plan.stats.data + index * 2 * QUERIES;
                 copy_bytes_async(shared.stats[stage], stats, sizeof shared.stats[0], full);
             }
         }
@@ -75,17 +76,17 @@ __device__ __forceinline__ void add_query_gradients(Shared<D> &shared, const gk_
         shared.kv_ring.release(round);
 
         for (int block = sweep.end_block - 1; block >= sweep.first_block; block--) {
-            uint32_t turn = plan.deterministic ? plan.turns.in(p.plan)[sweep.turns + block - sweep.first_block] : 0;
+            uint32_t turn = plan.deterministic ? plan.turns.data[sweep.turns + block - sweep.first_block] : 0;
 #pragma unroll 1
             for (int head = sweep.kv_head * plan.group; head < (sweep.kv_head + 1) * plan.group; head++, step++) {
                 int64_t index = static_cast<int64_t>(head) * plan.block_count + block;
-                uint32_t *added = plan.added.in(p.scratch) + index;
+                uint32_t *added = plan.added.data + index;
                 if (plan.deterministic) {
                     while (load_acquire(added) != turn) continue;
                     fence_async_global();
                 }
                 shared.dq_ring.wait(step);
-                add_floats_async(plan.dq.in(p.scratch) + index * Shared<D>::QUERIES * D, shared.dq, sizeof shared.dq);
+                add_floats_async(plan.dq.data + index * Shared<D>::QUERIES * D, shared.dq, sizeof shared.dq);
                 wait_additions_read();
                 shared.dq_ring.release(step);
                 if (plan.deterministic) {
@@ -109,7 +110,7 @@ __device__ __forceinline__ void differentiate(Shared<D> &shared, const gk_dualkv
     for (uint32_t round = 0, step = 0;; round++) {
         shared.kv_ring.wait(round);
         if (shared.sweep.end_block == 0) return;
-        Keys keys(p, plan, shared.sweep.key_tile, warp);
+        Keys keys(plan, shared.sweep.key_tile, warp);
         float dk[D / 8][4] = {}, dv[D / 8][4] = {};
 
         for (int block = shared.sweep.end_block - 1; block >= shared.sweep.first_block; block--) {
@@ -119,17 +120,17 @@ __device__ __forceinline__ void differentiate(Shared<D> &shared, const gk_dualkv
                 float s[QUERIES / 8][4], ds[QUERIES / 8][4], dq[PANEL / 8][4];
                 uint32_t prob[QUERIES / 16][4], grad[QUERIES / 16][4];
                 shared.q_ring.wait(step);
+                Columns<QUERIES / 8> lse(shared.stats[stage]); // before the products crowd shared memory
                 start_product<T, false>(s, shared.k.rows(64 * side), shared.q[stage].rows());
                 start_product<T, false>(ds, shared.v.rows(64 * side), shared.d_out[stage].rows());
                 wait_products<1>();
                 pin(s);
                 keys.mask(s, block * QUERIES);
-                to_probabilities(s, shared.stats[stage], p.scale * LOG2_E);
-                pin(s);
-                shared.q_ring.wait(step); // long over, but its branch keeps ptxas from hoisting the next wait
+                to_probabilities(s, lse, p.scale * LOG2_E);
+                Columns<QUERIES / 8> delta(shared.stats[stage] + QUERIES);
                 wait_products<0>();
                 pin(ds);
-                to_score_gradient(ds, s, shared.stats[stage] + QUERIES);
+                to_score_gradient(ds, s, delta);
                 to_operand<T>(prob, s);
                 to_operand<T>(grad, ds);
                 pin(prob);
@@ -137,7 +138,7 @@ __device__ __forceinline__ void differentiate(Shared<D> &shared, const gk_dualkv
                 start_product<T, true>(dv, prob, shared.d_out[stage].columns());
                 start_product<T, true>(dk, grad, shared.q[stage].columns());
 
-                // Both sides are done with this buffer: each wrote the other one after its last product here.
+                // This buffer is free: every thread finished reading it before it wrote the last step's dS.
                 auto &ds_tile = shared.ds[step % 2];
 #pragma unroll
                 for (int i = 0; i < QUERIES / 16; i++) {
@@ -149,9 +150,12 @@ __device__ __forceinline__ void differentiate(Shared<D> &shared, const gk_dualkv
                 start_product<T, false>(dq, ds_tile.columns(query_panel), shared.k.columns(dim_panel));
                 wait_products<1>();
                 shared.q_ring.release(step);
-                Barrier &dq_full = shared.dq_ring.claim(step);
                 wait_products<0>();
                 pin(dq);
+                pin(dk);
+                pin(dv);
+
+                Barrier &dq_full = shared.dq_ring.claim(step);
 #pragma unroll
                 for (int n = 0; n < PANEL / 8; n++) {
                     shared.dq[4 * query_panel + warp % 4][8 * dim_panel + n][lane_index()] =
@@ -159,8 +163,6 @@ __device__ __forceinline__ void differentiate(Shared<D> &shared, const gk_dualkv
                 }
                 fence_async_shared();
                 dq_full.arrive();
-                pin(dk);
-                pin(dv);
             }
         }
         const Sweep sweep = shared.sweep;

@@ -6,7 +6,7 @@ live as long as that tensor's storage, which autograd keeps until the backward p
 
 import operator
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,7 +15,7 @@ import _grpokern
 import torch
 from torch import Tensor
 
-from grpokern._device import queue_on
+_DLPACK_CUDA = 2
 
 
 @dataclass
@@ -70,6 +70,25 @@ def _read(table: Tensor) -> tuple[list[int], list[int]]:
     return numbers[:count], numbers[count:]
 
 
+class _Loan:
+    """Lends a tensor to the extension. Torch's own DLPack methods would take most of a call's host time."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (_DLPACK_CUDA, self.tensor.get_device()) if self.tensor.is_cuda else self.tensor.__dlpack_device__()
+
+    def __dlpack__(self, *_: object, **__: object) -> object:
+        return torch._C._to_dlpack_versioned(self.tensor)
+
+
+def _queue(q: Tensor) -> tuple[int, int]:
+    return (torch._C._cuda_getCurrentRawStream(q.get_device()), 1) if q.is_cuda else (0, torch.get_num_threads())
+
+
 def _plan(
     table: Tensor, q: Tensor, k: Tensor, backward: bool, deterministic: bool, queue: tuple[int, int]
 ) -> _grpokern.DualKVPlan:
@@ -82,14 +101,15 @@ def _plan(
     if plan is None:
         if q.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("layout has no plan yet: run the same call once before capturing it in a CUDA graph")
-        native = _grpokern.DualKVPlan(plans.segments, q, k, backward, deterministic, queue)
+        native = _grpokern.DualKVPlan(plans.segments, _Loan(q), _Loan(k), backward, deterministic, queue)
         storage = q.new_empty(native.bytes, dtype=torch.uint8)
-        native.upload(storage, queue)
-        uploaded = torch.cuda.current_stream().record_event() if q.is_cuda else None
+        native.upload(_Loan(storage), queue)
+        uploaded = torch.cuda.current_stream(q.device).record_event() if q.is_cuda else None
         plan = plans.by_use[use] = _Plan(native, storage, stream, uploaded)
     elif plan.stream != stream and plan.uploaded is not None and not torch.cuda.is_current_stream_capturing():
-        plan.uploaded.wait()
-        plan.storage.record_stream(torch.cuda.current_stream())
+        current = torch.cuda.current_stream(q.device)
+        current.wait_event(plan.uploaded)
+        plan.storage.record_stream(current)
     return plan.native
 
 
@@ -101,24 +121,18 @@ def _empty_gradients(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tenso
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 
-# A CUDA graph made by torch.compile would replay one layout's plan for every other.
-_TAGS = (torch.Tag.cudagraph_unsafe,)
-
-
-@torch.library.custom_op("grpokern::dualkv_forward", mutates_args=(), tags=_TAGS)
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, table: Tensor, scale: float | None, deterministic: bool
 ) -> tuple[Tensor, Tensor]:
-    q, k, v = q.detach(), k.detach(), v.detach()
+    queue = _queue(q)
+    plan = _plan(table, q, k, False, False, queue)
     out, lse = _empty_outputs(q)
-    with queue_on(q.device) as queue:
-        plan = _plan(table, q, k, False, False, queue)
-        scratch = q.new_empty(plan.scratch_bytes, dtype=torch.uint8)
-        plan.forward(out, lse, q, k, v, scratch, q.shape[2] ** -0.5 if scale is None else scale, queue)
+    scratch = q.new_empty(plan.scratch_bytes, dtype=torch.uint8)
+    scale = q.shape[2] ** -0.5 if scale is None else scale
+    plan.forward(_Loan(out), _Loan(lse), _Loan(q), _Loan(k), _Loan(v), _Loan(scratch), scale, queue)
     return out, lse
 
 
-@torch.library.custom_op("grpokern::dualkv_backward", mutates_args=(), tags=_TAGS)
 def _backward(
     q: Tensor,
     k: Tensor,
@@ -130,36 +144,56 @@ def _backward(
     scale: float | None,
     deterministic: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v, out, lse, d_out = q.detach(), k.detach(), v.detach(), out.detach(), lse.detach(), d_out.detach()
     if not d_out.is_contiguous() or d_out.data_ptr() % 16:  # autograd chose its strides, not the caller
         d_out = d_out.clone(memory_format=torch.contiguous_format)
+    queue = _queue(q)
+    plan = _plan(table, q, k, True, deterministic, queue)
     dq, dk, dv = _empty_gradients(q, k, v)
-    with queue_on(q.device) as queue:
-        plan = _plan(table, q, k, True, deterministic, queue)
-        scratch = q.new_empty(plan.scratch_bytes, dtype=torch.uint8)
-        scale = q.shape[2] ** -0.5 if scale is None else scale
-        plan.backward(dq, dk, dv, d_out, out, lse, q, k, v, scratch, scale, queue)
+    scratch = q.new_empty(plan.scratch_bytes, dtype=torch.uint8)
+    scale = q.shape[2] ** -0.5 if scale is None else scale
+    tensors: Iterable[Any] = map(_Loan, (dq, dk, dv, d_out, out, lse, q, k, v, scratch))
+    plan.backward(*[*tensors, scale, queue])
     return dq, dk, dv
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, table, ctx.scale, ctx.deterministic = inputs
-    ctx.save_for_backward(q, k, v, *output, table)
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, table: Tensor, scale: float | None, deterministic: bool
+    ) -> tuple[Tensor, Tensor]:
+        with torch._C._AutoDispatchBelowAutograd():
+            out, lse = _forward_op(q, k, v, table, scale, deterministic)
+        ctx.scale, ctx.deterministic = scale, deterministic
+        ctx.save_for_backward(q, k, v, out, lse, table)
+        ctx.mark_non_differentiable(lse)
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("dualkv_attention has no second derivative: create_graph must be False")
+        if gradients[0] is None:
+            return (None,) * 6
+        *saved, table = ctx.saved_tensors
+        deterministic = ctx.deterministic or torch.are_deterministic_algorithms_enabled()
+        return *_backward_op(*saved, gradients[0], table, ctx.scale, deterministic), None, None, None
 
 
-def _differentiate(ctx: Any, d_out: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
-    if d_out is None:
-        return (None,) * 6
-    *saved, table = ctx.saved_tensors
-    deterministic = ctx.deterministic or torch.are_deterministic_algorithms_enabled()
-    return *_backward(*saved, d_out, table, ctx.scale, deterministic), None, None, None
+def _define(name: str, kernel: Callable[..., object], fake: Callable[..., object]) -> Callable[..., tuple[Tensor, ...]]:
+    """Does what `torch.library.custom_op` does, without the wrappers that add half to the host time of a call."""
+    # A CUDA graph made by torch.compile would replay one layout's plan for every other.
+    tags = torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe
+    torch.library.define(f"grpokern::{name}", torch.library.infer_schema(kernel, mutates_args=()), tags=tags)
+    torch.library.impl(f"grpokern::{name}", "default", kernel)
+    torch.library.register_fake(f"grpokern::{name}", fake)
+    op: Callable[..., tuple[Tensor, ...]] = getattr(torch.ops.grpokern, name).default
+    return op
 
 
-_forward.register_fake(_empty_outputs)
-_backward.register_fake(_empty_gradients)
-_forward.register_autograd(_differentiate, setup_context=_save)
+_forward_op = _define("dualkv_forward", _forward, _empty_outputs)
+_backward_op = _define("dualkv_backward", _backward, _empty_gradients)
+torch.library.impl("grpokern::dualkv_forward", "Autograd", _Attention.apply)
 
 
 def dualkv_attention(
@@ -186,5 +220,4 @@ def dualkv_attention(
     if q.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(q.device.type):
         dtype = torch.get_autocast_dtype(q.device.type)
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
-    out: Tensor = _forward(q, k, v, layout._table, scale, deterministic)[0]
-    return out
+    return _forward_op(q, k, v, layout._table, scale, deterministic)[0]
