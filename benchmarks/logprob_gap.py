@@ -73,8 +73,8 @@ def main() -> None:
     model.generation_config = GenerationConfig()  # no EOS, and none of the checkpoint's sampling defaults
     # Each prompt is the model's own continuation of one token: text that it finds likely, with no tokenizer.
     seeds = torch.randint(model.config.vocab_size, (args.prompts, 1)).tolist()
-    rollout = grpokern.generate(model, seeds, max_new_tokens=args.prompt_length - 1, eos_token_id=[], progress=False)
-    prompts = torch.cat([torch.tensor(seeds), torch.tensor(rollout.completion_ids)], 1).to(model.device)
+    out = grpokern.generate(model, seeds, max_new_tokens=args.prompt_length - 1, eos_token_id=[], progress=False)
+    prompts = torch.cat([torch.tensor(seeds), torch.tensor(out.completion_ids)], 1).to(model.device)
 
     precise = copy.deepcopy(model).float()
     for setting, policy in ("bf16 weights", model), ("fp32 weights under bf16 autocast", precise):
