@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import _grpokern
 import torch
 from torch import Tensor
+
+import _grpokern
 
 _DLPACK_CUDA = 2
 
@@ -151,8 +152,8 @@ def _backward(
     dq, dk, dv = _empty_gradients(q, k, v)
     scratch = q.new_empty(plan.scratch_bytes, dtype=torch.uint8)
     scale = q.shape[2] ** -0.5 if scale is None else scale
-    tensors: Iterable[Any] = map(_Loan, (dq, dk, dv, d_out, out, lse, q, k, v, scratch))
-    plan.backward(*[*tensors, scale, queue])
+    saved = _Loan(out), _Loan(lse), _Loan(q), _Loan(k), _Loan(v)
+    plan.backward(_Loan(dq), _Loan(dk), _Loan(dv), _Loan(d_out), *saved, _Loan(scratch), scale, queue)
     return dq, dk, dv
 
 
