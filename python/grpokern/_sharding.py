@@ -11,12 +11,13 @@ from torch import nn
 
 from _grpokern import UnsupportedError
 
+_FSDP2 = "torch.distributed.fsdp._fully_shard"
 _held: WeakSet[nn.Module] = WeakSet()  # FSDP2 units that an enclosing `gathered` will reshard
 
 
 def is_sharding_hook(hook: Any) -> bool:
     """Whether `hook` is one of FSDP2's own, whose work `gathered` does."""
-    return (getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp._fully_shard")
+    return (getattr(hook, "__module__", None) or "").startswith(_FSDP2)
 
 
 def _instances(modules: list[nn.Module], package: str, name: str) -> list[Any]:
@@ -48,6 +49,10 @@ def sharded_units(model: nn.Module) -> list[Any]:
     return units
 
 
+def is_sharded(model: nn.Module) -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized() and bool(sharded_units(model))
+
+
 @contextmanager
 def gathered(model: nn.Module) -> Iterator[None]:
     """Inside, the parameters of `model` are plain whole tensors.
@@ -75,3 +80,43 @@ def gathered(model: nn.Module) -> Iterator[None]:
         for unit in units:
             _held.discard(unit)
             unit.reshard()
+
+
+@contextmanager
+def agreed(model: nn.Module) -> Iterator[None]:
+    """Under FSDP2, an UnsupportedError raised inside on any rank is raised on all.
+
+    For checks that depend on a rank's own rows: a rank that went the stock way alone would wait for the others.
+    """
+    if not is_sharded(model):
+        yield
+        return
+    refusal = None
+    try:
+        yield
+    except UnsupportedError as error:
+        refusal = str(error)
+    refusals: list[str | None] = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(refusals, refusal)
+    if any(refusals):
+        raise UnsupportedError(refusal or next(filter(None, refusals)))
+
+
+@contextmanager
+def beneath_fsdp(model: nn.Module, name: str) -> Iterator[None]:
+    """Inside, the method `name` is without the wrappers that `register_fsdp_forward_method` put around it."""
+    method = wrapped = vars(model).get(name)
+    # The wrapper takes on the name and module of what it wraps, but not its globals.
+    while getattr(method, "__globals__", {}).get("__name__", "").startswith(_FSDP2):
+        method = method.__wrapped__  # type: ignore[union-attr]
+    if method is wrapped:
+        yield
+        return
+    if getattr(method, "__func__", None) is getattr(type(model), name, model):
+        del vars(model)[name]
+    else:
+        vars(model)[name] = method
+    try:
+        yield
+    finally:
+        sys.modules["torch.distributed.fsdp"].register_fsdp_forward_method(model, name)
