@@ -1,0 +1,151 @@
+"""Time and peak memory of a whole GRPOTrainer step on the gsm8k workload: stock, patched, and continuous batching.
+
+The weights are random and fp32, every completion has the full length, and the rest is TRL's default: bf16
+autocast, gradient checkpointing, fused AdamW. The first step of each mode warms up and is left out.
+"""
+
+import os
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # read at import; TRL would report each trainer to the hub
+
+import argparse
+import gc
+import json
+import random
+import statistics
+import tempfile
+import time
+from typing import Any
+
+import torch
+import trl
+from datasets import Dataset
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
+from trl.trainer.grpo_config import GRPOConfig
+from trl.trainer.grpo_trainer import GRPOTrainer
+
+import grpokern
+from shapes import SHAPES, build, config_of
+
+GPU = torch.cuda.is_available()
+STEPS = {"patched": 6, "stock": 3, "batching": 2}
+
+
+def batching_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """CUDA graphs, which are off by default without FlashAttention, and a cache sized to the work."""
+    rows = args.prompts * args.samples
+    settings = {
+        "use_cuda_graph": GPU,
+        "block_size": 128,
+        "num_blocks": rows * ((args.prompt_length + args.new_tokens) // 128 + 2),
+        "max_batch_tokens": 2048,
+        "q_padding_interval_size": rows,
+        "kv_padding_interval_size": 4096,
+    }
+    return settings | dict(args.batching)
+
+
+def make_model(shape: str) -> Any:
+    if shape != "tiny":
+        return build(shape).float()
+    config = config_of("qwen2.5-0.5b")
+    config.update({"num_hidden_layers": 1, "layer_types": config.layer_types[:1], "vocab_size": 512})
+    return AutoModelForCausalLM.from_config(config)
+
+
+def make_tokenizer(vocab: int) -> Any:
+    words = Tokenizer(models.WordLevel({f"<{token}>": token for token in range(vocab)}, "<0>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    names = ["input_ids", "attention_mask"]
+    return PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<0>", pad_token="<0>", model_input_names=names)
+
+
+def random_reward(completions: list[str], **_: Any) -> list[float | None]:
+    return [random.random() for _ in completions]
+
+
+class Clock(TrainerCallback):
+    """From the end of one step to the end of the next, so that data loading and logging count."""
+
+    def __init__(self, mode: str) -> None:
+        self.mode, self.last = mode, time.perf_counter()
+        self.seconds: list[float] = []
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if GPU:
+            torch.cuda.synchronize()
+        self.seconds.append(time.perf_counter() - self.last)
+        print(f"  {self.mode} step {len(self.seconds)}: {self.seconds[-1]:.3f} s", flush=True)
+        self.last = time.perf_counter()
+
+
+def measure(mode: str, args: argparse.Namespace, folder: str) -> float:
+    model = make_model(args.shape)
+    vocab, steps = model.config.vocab_size, args.steps or STEPS[mode]
+    prompts = [random.choices(range(1, vocab), k=args.prompt_length) for _ in range(steps * args.prompts)]
+    config = GRPOConfig(
+        output_dir=folder,
+        use_cpu=not GPU,
+        max_steps=steps,
+        num_generations=args.samples,
+        per_device_train_batch_size=args.micro_batch,
+        gradient_accumulation_steps=args.prompts * args.samples // args.micro_batch,
+        max_completion_length=args.new_tokens,
+        use_transformers_continuous_batching=mode == "batching",
+        transformers_continuous_batching_config=batching_settings(args) if mode == "batching" else None,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    clock = Clock(mode)
+    trainer: Any = GRPOTrainer(
+        model,
+        reward_funcs=random_reward,
+        args=config,
+        train_dataset=Dataset.from_dict({"prompt": [" ".join(f"<{token}>" for token in ids) for ids in prompts]}),
+        processing_class=make_tokenizer(vocab),
+        callbacks=[clock],
+    )
+    trainer.remove_callback(PrinterCallback)
+    # TRL always ends rows at the tokenizer's EOS. No token has this id.
+    trainer.eos_token_ids = [vocab]
+    trainer.generation_config.eos_token_id = vocab
+    if mode == "patched":
+        grpokern.patch(trainer, strict=True)
+    if GPU:
+        torch.cuda.reset_peak_memory_stats()
+    trainer.train()
+    tokens = steps * args.prompts * args.samples * (args.prompt_length + args.new_tokens)
+    if trainer.state.num_input_tokens_seen != tokens:
+        raise RuntimeError(f"{mode} saw {trainer.state.num_input_tokens_seen} tokens, not {tokens}")
+    seconds = statistics.median(clock.seconds[1:])
+    peak = f", peak {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB" if GPU else ""
+    print(f"{mode}: {seconds:.3f} s a step{peak}", flush=True)
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--modes", nargs="+", choices=STEPS, default=list(STEPS))
+    parser.add_argument("--shape", choices=[*SHAPES, "tiny"], default="qwen2.5-0.5b", help="tiny needs no GPU")
+    parser.add_argument("--prompts", type=int, default=8)
+    parser.add_argument("--samples", type=int, default=8)
+    parser.add_argument("--prompt-length", type=int, default=128)
+    parser.add_argument("--new-tokens", type=int, default=256)
+    parser.add_argument("--micro-batch", type=int, default=16)
+    parser.add_argument("--steps", type=int, help=f"2 or more; by default {STEPS}")
+    parser.add_argument("--batching", type=json.loads, default={}, help="JSON: changes to ContinuousBatchingConfig")
+    args = parser.parse_args()
+    print(f"{torch.cuda.get_device_name() if GPU else 'CPU'}, torch {torch.__version__}, TRL {trl.__version__}")
+    seconds = {}
+    for mode in args.modes:
+        with tempfile.TemporaryDirectory() as folder:
+            seconds[mode] = measure(mode, args, folder)
+        gc.collect()
+        if "patched" in seconds and mode != "patched":
+            print(f"patched is {seconds[mode] / seconds['patched']:.1f}x {mode}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
