@@ -17,6 +17,7 @@ from grpokern._head import linear_head, wrapped_head
 from grpokern._hf_attention import packed_call
 from grpokern._model import check_positions, find_decoder, layers_of
 from grpokern._packing import pack, read_rows
+from grpokern._sharding import is_sharded, is_sharding_hook
 
 _head_lock = threading.Lock()
 # Other threads' calls of the model find no targets here. And torch.compile would fix their size if it
@@ -41,21 +42,24 @@ def _check_model(decoder: Any, longest: int) -> None:
     for config in getattr(decoder, "peft_config", {}).values():
         if getattr(config, "alora_invocation_tokens", None):
             raise UnsupportedError("model: activated LoRA (alora_invocation_tokens) is not supported")
-    if decoder.lm_head._forward_hooks:
+    if not all(map(is_sharding_hook, decoder.lm_head._forward_hooks.values())):
         raise UnsupportedError("model: lm_head has a forward hook, and score() has no logits to give it")
     if decoder.device.type not in ("cpu", "cuda"):
         raise UnsupportedError(f"model: it is on the {decoder.device.type} device, and only cpu and cuda are supported")
 
 
 @contextmanager
-def _scoring_head(head: nn.Module, vocab: int, targets: Tensor, temperature: float, entropy: bool) -> Iterator[None]:
+def _scoring_head(
+    head: nn.Module, vocab: int, targets: Tensor, temperature: float, entropy: bool, copies: list[Tensor] | None
+) -> Iterator[None]:
     """Makes `head` return log-probs, and the entropy below them, in place of logits.
 
     That keeps the head inside the model's forward pass, where DDP and Accelerate's autocast expect it.
     """
     with _head_lock:
         own_forward, forward = vars(head).get("forward"), head.forward
-        plain = type(head) is nn.Linear and own_forward is None
+        kind = type(head).__bases__[-1] if type(head).__name__ == "FSDPLinear" else type(head)
+        plain = kind is nn.Linear and own_forward is None
 
         def scoring_forward(hidden: Tensor) -> Any:
             targets = getattr(_this_thread, "targets", None)
@@ -66,7 +70,10 @@ def _scoring_head(head: nn.Module, vocab: int, targets: Tensor, temperature: flo
                 results = linear_head(hidden.squeeze(0), head.weight, head.bias, targets, temperature)
             else:
                 results = wrapped_head(forward, vocab, hidden.squeeze(0), targets, temperature)
-            return torch.stack(results if entropy else results[:1])
+            stacked = torch.stack(results if entropy else results[:1])
+            if copies is not None:
+                copies.append(stacked.detach())
+            return stacked
 
         vars(head)["forward"], _this_thread.targets = scoring_forward, targets
         try:
@@ -107,7 +114,8 @@ def score(
     tokens, positions, predictors, targets, picks, places = (
         torch.from_numpy(x).to(decoder.device, non_blocking=True) for x in arrays
     )
-    with _scoring_head(decoder.lm_head, vocab, targets, temperature, entropy):
+    unrounded: list[Tensor] | None = [] if is_sharded(model) else None
+    with _scoring_head(decoder.lm_head, vocab, targets, temperature, entropy, unrounded):
         results = model(
             input_ids=tokens[None],
             position_ids=positions[None],
@@ -118,6 +126,8 @@ def score(
         ).logits
     if results.shape != (1 + bool(entropy), len(targets)):
         raise UnsupportedError("model: its forward was replaced by one that does not call lm_head")
+    if unrounded:  # FSDP2 may round what a model returns to 16 bits, and its backward hooks hang on that tensor
+        results = unrounded[0] + (results - results.detach())
 
     def by_row(values: Tensor) -> Tensor:
         return values.new_zeros(mask.size).index_copy(0, places, values[picks]).view(mask.shape)
