@@ -134,6 +134,36 @@ def test_a_subclass_with_its_own_loss_keeps_its_micro_batches(tmp_path):
     assert_same(*both(tmp_path, subclass=Weighted))
 
 
+def replace_the_loss(trainer):
+    def loss(model, inputs):
+        return trl.GRPOTrainer._compute_loss(trainer, model, inputs) * inputs["completion_mask"].sum()
+
+    trainer._compute_loss = loss
+
+
+def add_a_field(trainer):
+    stock = trainer._generate_and_score_completions
+    trainer._generate_and_score_completions = lambda rows: stock(rows) | {"mine": torch.arange(len(rows))}
+
+
+@pytest.mark.parametrize(
+    ("reason", "change"),
+    [
+        ("replaced after patch", replace_the_loss),
+        ("field 'mine'", add_a_field),
+        ("bnpo", lambda trainer: setattr(trainer, "loss_type", "bnpo")),
+    ],
+)
+def test_a_trainer_that_is_changed_after_patching(tmp_path, reason, change):
+    patched = grpokern.patch(make_trainer(tmp_path))
+    change(patched)
+    with pytest.warns(UserWarning, match=reason):
+        ours = train(fix_completions(patched))
+    stock = make_trainer(tmp_path)
+    change(stock)
+    assert_same(ours, train(fix_completions(stock)))
+
+
 @pytest.mark.parametrize("change", ["patch", "unpatch"])
 def test_a_change_inside_an_optimizer_step_counts_each_row_once(tmp_path, change):
     settings = {"gradient_accumulation_steps": 3, "steps_per_generation": 6}

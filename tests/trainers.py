@@ -1,5 +1,6 @@
 """TRL trainers over tiny models, and what is needed to compare two runs."""
 
+import os
 import random
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -44,6 +45,7 @@ def reward(completion_ids, **_):
     return [sum(ids) % 7 / 7 for ids in completion_ids]
 
 
+@mock.patch.dict(os.environ, USE_HUB_KERNELS="0")  # or newer transformers would fetch some at each load
 def make_trainer(
     folder, kind="GRPO", *, target=None, model=None, lora=False, prompts=None, subclass=None, extra=None, **settings
 ):
@@ -198,7 +200,9 @@ def assert_same_gradients(ours, theirs):
 def assert_same(ours, theirs):
     assert_same_gradients(ours, theirs)
     for got, expected in zip(ours.logs, theirs.logs, strict=True):
-        assert got == pytest.approx(expected, rel=3e-4, abs=2e-5, nan_ok=True)
+        assert got.keys() == expected.keys()
+        for name, value in expected.items():
+            assert got[name] == (None if value is None else pytest.approx(value, rel=3e-4, abs=2e-5)), name
 
 
 def prompts_per_update(run):

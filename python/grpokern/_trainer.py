@@ -19,7 +19,7 @@ from grpokern._trl_groups import Grouper, why_rows_must_stay
 from grpokern._trl_score import ARGUMENTS, Scorer
 
 # The update leans on private methods and on what each loss computes, so only releases that were tested get it.
-_OLDEST_TRL, _NEWEST_TRL = (1, 15), (1, 20)
+_OLDEST_TRL, _NEWEST_TRL = (1, 17), (1, 20)
 _TRL_TRAINERS = {("trl.trainer.grpo_trainer", "GRPOTrainer"), ("trl.trainer.rloo_trainer", "RLOOTrainer")}
 _LOGPROBS = "_get_per_token_logps_and_entropies"
 _RECORD = "_grpokern_patch"

@@ -6,6 +6,7 @@ over micro-batches, which would change: they are computed by TRL's own code on T
 log-probs of the regrouped passes.
 """
 
+import warnings
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from grpokern._trl_score import Scored
+from grpokern._trl_score import Scored, Scorer
 
 Batch = dict[str, Tensor]
 
@@ -61,6 +62,7 @@ class _Block:
     stock: list[Batch]
     grouped: list[Batch]
     order: Tensor  # for each regrouped row, its place among the stock rows
+    served: int = 0
     scores: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # of the regrouped micro-batches so far
 
 
@@ -92,6 +94,7 @@ class Grouper:
         self.state: Any = trainer.state if trainer.is_in_train else None
         self.step: int = trainer.state.global_step
         self.left = 0
+        self.warned: set[str] = set()
 
     def prepare_inputs(self, generation_batch: Any) -> Any:
         trainer = self.trainer
@@ -104,11 +107,34 @@ class Grouper:
         if self.block is None:
             first = trainer._step % trainer.args.steps_per_generation
             stock = trainer._buffered_inputs[first : first + max(self.left, 0)]
-            known = inputs.keys() <= _PER_TOKEN | _PER_ROW | _PER_GENERATION and inputs["advantages"].ndim == 1
-            if len(stock) > 1 and stock[0] is inputs and known and why_rows_must_stay(trainer) is None:
+            if len(stock) > 1 and stock[0] is inputs and self._may_regroup(inputs):
                 self.block = _regroup(first, stock)
         self.left -= 1
-        return inputs if self.block is None else self.block.grouped[len(self.block.scores)]
+        if self.block is None:
+            return inputs
+        if self.block.served != len(self.block.scores):
+            raise RuntimeError("grpokern: a regrouped micro-batch did not reach the trainer's _compute_loss")
+        self.block.served += 1
+        return self.block.grouped[self.block.served - 1]
+
+    def _may_regroup(self, inputs: Batch) -> bool:
+        """Looks again at each step, since a trainer can be changed after it was patched."""
+        own = vars(self.trainer)
+        reason = why_rows_must_stay(self.trainer)
+        if unknown := inputs.keys() - _PER_TOKEN - _PER_ROW - _PER_GENERATION:
+            reason = f"the batch's field '{min(unknown)}'"
+        elif inputs["advantages"].ndim != 1:
+            reason = "advantages for each token"
+        elif (
+            own.keys() & {"training_step", "compute_loss"}
+            or (own.get("_prepare_inputs"), own.get("_compute_loss")) != (self.prepare_inputs, self.compute_loss)
+            or not isinstance(self.trainer._get_per_token_logps_and_entropies, Scorer)
+        ):
+            reason = "a method that was replaced after patch()"
+        if reason and reason not in self.warned:
+            self.warned.add(reason)
+            warnings.warn(f"grpokern: micro-batches stay as TRL cuts them, because of {reason}", stacklevel=2)
+        return reason is None
 
     def compute_loss(self, model: Any, inputs: Batch) -> Any:
         trainer, block = self.trainer, self.block
