@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from _grpokern import UnsupportedError
 from torch import Tensor, nn
 
+from _grpokern import UnsupportedError
 from grpokern._checks import number
 from grpokern._dualkv import Layout
 from grpokern._head import linear_head, wrapped_head
