@@ -1,0 +1,156 @@
+// The CUDA back end's table, and its calls of the runtime.
+#include "common.cuh"
+#include "ops.cuh"
+
+#include <cstdio>
+
+namespace gk {
+namespace {
+
+constexpr int OLDEST_CAPABILITY = 80;
+
+// The runtime's own words for these two cases don't say what to do.
+gk_status explain_driver(gk_context *ctx) {
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    cudaGetLastError();
+    if (driver == 0) return gk_fail(ctx, GK_DEVICE_ERROR, "no NVIDIA driver was found");
+    return gk_fail(ctx, GK_DEVICE_ERROR,
+                   "the NVIDIA driver supports CUDA %d.%d, and grpokern was built with CUDA %d.%d: update the driver, "
+                   "or rebuild with an older toolkit",
+                   driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
+}
+
+gk_status open(gk_context *ctx) {
+    cudaError_t error = cudaGetDevice(&ctx->outer_device);
+    if (error == cudaErrorInsufficientDriver) return explain_driver(ctx);
+    GK_TRY(check(ctx, error, "CUDA can't start"));
+    int major = 0, minor = 0;
+    auto read = [&](int *value, cudaDeviceAttr name) {
+        return check(ctx, cudaDeviceGetAttribute(value, name, ctx->device), "device");
+    };
+    GK_TRY(read(&major, cudaDevAttrComputeCapabilityMajor));
+    GK_TRY(read(&minor, cudaDevAttrComputeCapabilityMinor));
+    GK_TRY(read(&ctx->processors, cudaDevAttrMultiProcessorCount));
+    ctx->capability = 10 * major + minor;
+    if (ctx->capability < OLDEST_CAPABILITY) {
+        return gk_fail(ctx, GK_UNSUPPORTED, "cuda:%d is sm_%d, and grpokern needs sm_%d or newer", ctx->device,
+                       ctx->capability, OLDEST_CAPABILITY);
+    }
+    return check(ctx, cudaSetDevice(ctx->device), "device");
+}
+
+void close(gk_context *ctx) {
+    if (ctx->outer_device != ctx->device) cudaSetDevice(ctx->outer_device);
+}
+
+void describe(gk_context *ctx, char *text, size_t size) {
+    cudaDeviceProp device = {};
+    cudaGetDeviceProperties(&device, ctx->device);
+    snprintf(text, size, "%.128s, sm_%d, %.0f GiB, %s kernels, built with CUDA %d.%d", device.name, ctx->capability,
+             static_cast<double>(device.totalGlobalMem) / (1 << 30), on_hopper(ctx) ? "Hopper" : "portable",
+             CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
+}
+
+gk_status supports(gk_context *ctx, gk_dtype dtype, int32_t head_dim) {
+    if (dtype == GK_F32)
+        return gk_fail(ctx, GK_UNSUPPORTED, "dtype float32 is not supported on a GPU: use bfloat16 or float16");
+    if (head_dim == 64 || head_dim == 128) return GK_OK;
+    return gk_fail(ctx, GK_UNSUPPORTED, "head size %d is not supported on a GPU, only 64 and 128", head_dim);
+}
+
+// The runtime stages pageable memory before it returns.
+gk_status upload(gk_context *ctx, void *to, const void *host, size_t bytes) {
+    return check(ctx, cudaMemcpyAsync(to, host, bytes, cudaMemcpyHostToDevice, stream_of(ctx)), "upload");
+}
+
+gk_status wait(gk_context *ctx) { return check(ctx, cudaStreamSynchronize(stream_of(ctx)), "wait"); }
+
+gk_status download(gk_context *ctx, void *host, const void *from, size_t bytes) {
+    GK_TRY(check(ctx, cudaMemcpyAsync(host, from, bytes, cudaMemcpyDeviceToHost, stream_of(ctx)), "download"));
+    return wait(ctx);
+}
+
+gk_status copy(gk_context *ctx, void *to, const void *from, size_t bytes) {
+    return check(ctx, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_of(ctx)), "copy");
+}
+
+gk_status zero(gk_context *ctx, void *to, size_t bytes) {
+    return check(ctx, cudaMemsetAsync(to, 0, bytes, stream_of(ctx)), "zero");
+}
+
+// Captures on a stream of its own: the default stream can't be captured, and the caller's may be shared.
+gk_status graph_begin(gk_context *ctx) {
+    cudaStream_t stream;
+    GK_TRY(check(ctx, cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "capture"));
+    if (cudaError_t error = cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed)) {
+        cudaStreamDestroy(stream);
+        return check(ctx, error, "capture");
+    }
+    ctx->outer_stream = ctx->stream;
+    ctx->stream = stream;
+    ctx->capturing = true;
+    return GK_OK;
+}
+
+gk_status graph_end(gk_context *ctx, void **executable) {
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t instance = nullptr;
+    cudaError_t error = cudaStreamEndCapture(stream_of(ctx), &graph);
+    if (error == cudaSuccess) error = cudaGraphInstantiate(&instance, graph, 0);
+    if (graph) cudaGraphDestroy(graph);
+    cudaStreamDestroy(stream_of(ctx));
+    ctx->stream = ctx->outer_stream;
+    ctx->capturing = false;
+    *executable = error == cudaSuccess ? instance : nullptr;
+    return check(ctx, error, "capture");
+}
+
+gk_status graph_launch(gk_context *ctx, void *graph) {
+    return check(ctx, cudaGraphLaunch(static_cast<cudaGraphExec_t>(graph), stream_of(ctx)), "decode step");
+}
+
+void graph_free(void *graph) { cudaGraphExecDestroy(static_cast<cudaGraphExec_t>(graph)); }
+
+gk_backend make_table() {
+    gk_backend table = {};
+    table.name = "cuda";
+    table.max_rows = 1024;
+    table.block_rows = 4096;
+    table.items_per_processor = 6; // two waves of three resident blocks
+    table.open = open;
+    table.close = close;
+    table.describe = describe;
+    table.supports = supports;
+    table.upload = upload;
+    table.download = download;
+    table.copy = copy;
+    table.zero = zero;
+    table.wait = wait;
+    table.graph_begin = graph_begin;
+    table.graph_end = graph_end;
+    table.graph_launch = graph_launch;
+    table.graph_free = graph_free;
+    table.linear_scratch = linear_scratch;
+    table.sample_scratch = sample_scratch;
+    table.embed = embed;
+    table.add_norm = add_norm;
+    table.linear = linear;
+    table.rope_store = rope_store;
+    table.decode_attention = decode_attention;
+    table.sample = sample;
+    table.dualkv_plan = dualkv_plan;
+    table.dualkv_forward = dualkv_forward;
+    table.dualkv_backward = dualkv_backward;
+    table.logprob_forward = logprob_forward;
+    table.logprob_backward = logprob_backward;
+    return table;
+}
+
+} // namespace
+} // namespace gk
+
+const gk_backend *gk_cuda_backend(void) {
+    static const gk_backend table = gk::make_table();
+    return &table;
+}
