@@ -88,8 +88,9 @@ typedef struct {
 } gk_add_norm_params;
 
 typedef struct {
-    const void *weight; /* [n, k] */
-    const void *bias;   /* [n], or NULL */
+    const void *weight;  /* [n, k] */
+    const void *bias;    /* [n], or NULL */
+    const void *adapter; /* [n, rank], if the product has a rank */
     int32_t n;
 } gk_matrix;
 
@@ -99,13 +100,15 @@ typedef enum {
     GK_LINEAR_LOGITS, /* out [rows, n] in fp32, from one matrix */
 } gk_linear_kind;
 
-/* Products x W^T + bias with one to three matrices, each read where it lies. */
+/* Products x W^T + low adapter^T + bias with one to three matrices, each read where it lies. */
 typedef struct {
     void *out;
-    const void *x; /* [rows, k] */
+    const void *x;   /* [rows, k] */
+    const void *low; /* [rows, rank]: x through LoRA's first matrix */
     gk_matrix matrices[3];
-    void *scratch; /* linear_scratch(rows, k, n if SWIGLU else 0) bytes, aligned to 256 */
+    void *scratch; /* linear_scratch(rows, k + rank, n if SWIGLU else 0) bytes, aligned to 256 */
     int32_t count, rows, k;
+    int32_t rank; /* a multiple of 8; 0 with no adapter */
     gk_linear_kind kind;
     gk_dtype dtype;
 } gk_linear_params;

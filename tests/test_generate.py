@@ -113,10 +113,10 @@ def test_a_small_cache_preempts_and_stays_correct(target):
 
 def test_the_cache_grows_with_the_responses(backend):
     model = tiny_model("llama", backend)
-    out = grpokern.generate(model, random_prompts(9, 30), n=2, max_new_tokens=8000, eos_token_id=3, seed=2)
+    out = grpokern.generate(model, random_prompts(9, 30), n=8, max_new_tokens=8000, eos_token_id=3, seed=2)
     longest = out.mask.shape[1]
     assert longest > 130 and out.stats.preemptions == 0
-    assert out.stats.kv_cache_bytes <= 2 * (3 + 4 * (longest // 16 + 2)) * page_bytes(model)
+    assert out.stats.kv_cache_bytes <= 2 * (3 + 16 * (longest // 16 + 2)) * page_bytes(model)
     assert_follows(model, out)
 
 

@@ -63,7 +63,7 @@ static PyObject *linear(PyObject *module, PyObject *args) {
         bool paired = kind == GK_LINEAR_SWIGLU && p.count > 0;
         view = GK_VIEW(&call, weights[p.count], "weight", GK_COMPUTE, paired ? width : GK_ANY, p.k);
         const void *bias = GK_VIEW(&call, biases[p.count], "bias", GK_COMPUTE | GK_OPTIONAL, view.shape[0]).data;
-        p.matrices[p.count] = (gk_matrix){view.data, bias, (int32_t)view.shape[0]};
+        p.matrices[p.count] = (gk_matrix){.weight = view.data, .bias = bias, .n = (int32_t)view.shape[0]};
         if (!view.data) gk_call_fail(&call, PyExc_ValueError, "weight is empty");
         if (!paired) width += view.shape[0];
     }

@@ -90,11 +90,14 @@ static bool in_range(const gk_sampling *s) {
            s->max_new_tokens >= 1 && s->max_new_tokens <= GK_MAX_PAGES && s->min_new_tokens >= 0;
 }
 
-/* One gk_prompt for each list in `ids`, and counts[i] samples of it. */
-static gk_prompt *make_samples(gk_call *call, gk_request *request, gk_strings ids, const int32_t *counts) {
+/* One gk_prompt for each list in `ids`, whose first paddings[i] tokens are padding, and counts[i] samples of it. */
+static gk_prompt *make_samples(gk_call *call, gk_request *request, gk_strings ids, const int32_t *paddings,
+                               const int32_t *counts) {
     int64_t total = 0;
     for (int32_t i = 0; !call->failed && i < ids.count; i++) {
         total += counts[i];
+        if (paddings[i] < 0 || paddings[i] >= ids.ends[i] - (i > 0 ? ids.ends[i - 1] : 0))
+            gk_call_fail(call, PyExc_ValueError, "paddings: entry %d is out of range", i);
         if (counts[i] < 1 || total > INT32_MAX)
             gk_call_fail(call, PyExc_ValueError, "counts: entry %d is out of range", i);
     }
@@ -107,7 +110,9 @@ static gk_prompt *make_samples(gk_call *call, gk_request *request, gk_strings id
         return prompts;
     }
     for (int32_t i = 0, begin = 0; i < ids.count; begin = ids.ends[i++]) {
-        prompts[i] = (gk_prompt){.tokens = (const int32_t *)ids.bytes + begin, .length = ids.ends[i] - begin};
+        begin += paddings[i];
+        prompts[i] = (gk_prompt){
+            .tokens = (const int32_t *)ids.bytes + begin, .length = ids.ends[i] - begin, .padding = paddings[i]};
         for (int32_t n = 0; n < counts[i]; n++) request->samples[request->sample_count++].prompt = &prompts[i];
     }
     return prompts;
@@ -128,7 +133,7 @@ static PyObject *results(const gk_request *request, const gk_rollout_stats *stat
 }
 
 static PyObject *rollout(PyObject *module, PyObject *args) {
-    PyObject *weights, *prompt_lists, *counts, *eos, *stops, *spellings, *queue;
+    PyObject *weights, *prompt_lists, *paddings, *counts, *eos, *stops, *spellings, *queue;
     gk_request request = {0};
     gk_sampling *s = &request.sampling;
     gk_rollout_stats stats = {0};
@@ -136,7 +141,7 @@ static PyObject *rollout(PyObject *module, PyObject *args) {
     unsigned long long seed;
     Py_ssize_t cache_bytes;
     int cache_fixed;
-    if (!PyArg_ParseTuple(args, "OOO(Kfifffii)OOOnpOOO:rollout", &weights, &prompt_lists, &counts, &seed,
+    if (!PyArg_ParseTuple(args, "OOOO(Kfifffii)OOOnpOOO:rollout", &weights, &prompt_lists, &paddings, &counts, &seed,
                           &s->temperature, &s->top_k, &s->top_p, &s->min_p, &s->repetition_penalty, &s->min_new_tokens,
                           &s->max_new_tokens, &eos, &stops, &spellings, &cache_bytes, &cache_fixed, &h.allocate,
                           &h.progress, &queue)) {
@@ -150,12 +155,13 @@ static PyObject *rollout(PyObject *module, PyObject *args) {
     gk_model model = {0};
     gk_read_model(&call, weights, &model);
     gk_strings ids = lists_of(&call, prompt_lists, "prompts", GK_INT32, 1);
+    const int32_t *padded = GK_VIEW(&call, paddings, "paddings", GK_INT32 | GK_ON_HOST, ids.count).data;
     const int32_t *sample_counts = GK_VIEW(&call, counts, "counts", GK_INT32 | GK_ON_HOST, ids.count).data;
     gk_view eos_view = GK_VIEW(&call, eos, "eos_token_id", GK_INT32 | GK_ON_HOST, GK_ANY);
     request.eos = eos_view.data, request.eos_count = (int32_t)eos_view.shape[0];
     request.stops = lists_of(&call, stops, "stop", GK_UINT8, 1);
     request.spellings = lists_of(&call, spellings, "spellings", GK_UINT8, 0);
-    gk_prompt *prompts = make_samples(&call, &request, ids, sample_counts);
+    gk_prompt *prompts = make_samples(&call, &request, ids, padded, sample_counts);
     if (s->top_k >= model.vocab) s->top_k = 0;
 
     h.call = &call;
@@ -173,7 +179,8 @@ static PyObject *rollout(PyObject *module, PyObject *args) {
 
 static PyMethodDef functions[] = {
     {"rollout", rollout, METH_VARARGS,
-     "rollout(weights, prompts, counts, sampling, eos, stops, spellings, cache_bytes, cache_fixed, allocate, progress, "
+     "rollout(weights, prompts, paddings, counts, sampling, eos, stops, spellings, cache_bytes, cache_fixed, allocate, "
+     "progress, "
      "queue, /)\n--\n\nGenerates counts[i] samples of each prompt."},
     {0},
 };

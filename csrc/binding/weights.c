@@ -1,41 +1,66 @@
 #include "weights.h"
 
-/* `pair` is (weight, bias or None). `n` may be GK_ANY. */
-static gk_matrix matrix_of(gk_call *call, PyObject *pair, const char *name, int64_t n, int64_t k) {
-    PyObject *weight, *bias;
-    if (call->failed || !PyArg_ParseTuple(pair, "OO", &weight, &bias)) {
+/* `triple` is (weight, bias, adapter). `n` may be GK_ANY. */
+static gk_matrix matrix_of(gk_call *call, PyObject *triple, const char *name, int64_t n, const gk_projection *in) {
+    PyObject *weight, *bias, *adapter;
+    if (call->failed || !triple || !PyArg_Parse(triple, "(OOO)", &weight, &bias, &adapter)) {
         call->failed = true;
         return (gk_matrix){0};
     }
-    gk_view view = GK_VIEW(call, weight, name, GK_COMPUTE, n, k);
+    gk_view view = GK_VIEW(call, weight, name, GK_COMPUTE, n, in->k);
     if (!view.data) gk_call_fail(call, PyExc_ValueError, "%s%s is empty", call->prefix, name);
-    return (gk_matrix){view.data, GK_VIEW(call, bias, name, GK_COMPUTE | GK_OPTIONAL, view.shape[0]).data,
-                       (int32_t)view.shape[0]};
+    gk_matrix matrix = {.weight = view.data, .n = (int32_t)view.shape[0]};
+    matrix.bias = GK_VIEW(call, bias, name, GK_COMPUTE | GK_OPTIONAL, matrix.n).data;
+    if (in->lowering.n > 0) matrix.adapter = GK_VIEW(call, adapter, name, GK_COMPUTE, matrix.n, in->lowering.n).data;
+    return matrix;
 }
 
-/* The first layer sets the model's sizes, and the others must match. */
+typedef struct {
+    const char *name;
+    int64_t n; /* GK_ANY takes the first matrix's */
+} expected;
+
+/* `pair` is (matrices, lowering). `shapes` ends with a NULL name. */
+static gk_projection projection_of(gk_call *call, PyObject *pair, gk_model *m, int32_t k, const expected *shapes) {
+    PyObject *matrices, *lowering;
+    gk_projection p = {.k = k};
+    if (call->failed || !PyArg_Parse(pair, "(O!O)", &PyTuple_Type, &matrices, &lowering)) {
+        call->failed = true;
+        return p;
+    }
+    gk_view view = GK_VIEW(call, lowering, "lora_A", GK_COMPUTE | GK_OPTIONAL, GK_ANY, k);
+    if (view.shape[0] % 8 != 0) gk_call_fail(call, PyExc_ValueError, "%slora_A is not padded", call->prefix);
+    p.lowering = (gk_matrix){.weight = view.data, .n = (int32_t)view.shape[0]};
+    m->max_rank = (int32_t)gk_max(m->max_rank, p.lowering.n);
+    for (; !call->failed && shapes[p.count].name; p.count++) {
+        int64_t n = shapes[p.count].n == GK_ANY && p.count > 0 ? p.matrices[0].n : shapes[p.count].n;
+        p.matrices[p.count] = matrix_of(call, PyTuple_GetItem(matrices, p.count), shapes[p.count].name, n, &p);
+    }
+    return p;
+}
+
+/* The first layer sets the MLP's width, and the others must match. */
 static gk_layer read_layer(gk_call *call, PyObject *tensors, gk_model *m, bool first) {
-    PyObject *attention_gain, *q, *k, *v, *q_gain, *k_gain, *o, *mlp_gain, *gate, *up, *down;
+    PyObject *attention_gain, *qkv, *q_gain, *k_gain, *o, *mlp_gain, *gate_up, *down;
     int rope;
-    if (!PyArg_ParseTuple(tensors, "OOOOOOpOOOOO", &attention_gain, &q, &k, &v, &q_gain, &k_gain, &rope, &o, &mlp_gain,
-                          &gate, &up, &down)) {
+    if (!PyArg_ParseTuple(tensors, "OOOOpOOOO", &attention_gain, &qkv, &q_gain, &k_gain, &rope, &o, &mlp_gain, &gate_up,
+                          &down)) {
         call->failed = true;
         return (gk_layer){0};
     }
     int64_t q_width = (int64_t)m->q_heads * m->head_dim, kv_width = (int64_t)m->kv_heads * m->head_dim;
     gk_layer layer = {.rope = rope};
     layer.attention_gain = GK_VIEW(call, attention_gain, "input_layernorm", GK_COMPUTE, m->width).data;
-    layer.q = matrix_of(call, q, "q_proj", q_width, m->width);
-    layer.k = matrix_of(call, k, "k_proj", kv_width, m->width);
-    layer.v = matrix_of(call, v, "v_proj", kv_width, m->width);
+    layer.qkv = projection_of(call, qkv, m, m->width,
+                              (expected[]){{"q_proj", q_width}, {"k_proj", kv_width}, {"v_proj", kv_width}, {0}});
     layer.q_gain = GK_VIEW(call, q_gain, "q_norm", GK_COMPUTE | GK_OPTIONAL, m->head_dim).data;
     layer.k_gain = GK_VIEW(call, k_gain, "k_norm", GK_COMPUTE | GK_OPTIONAL, m->head_dim).data;
-    layer.o = matrix_of(call, o, "o_proj", m->width, q_width);
+    layer.o = projection_of(call, o, m, (int32_t)q_width, (expected[]){{"o_proj", m->width}, {0}});
     layer.mlp_gain = GK_VIEW(call, mlp_gain, "post_attention_layernorm", GK_COMPUTE, m->width).data;
-    layer.gate = matrix_of(call, gate, "gate_proj", first ? GK_ANY : m->mlp_width, m->width);
-    m->mlp_width = layer.gate.n;
-    layer.up = matrix_of(call, up, "up_proj", m->mlp_width, m->width);
-    layer.down = matrix_of(call, down, "down_proj", m->width, m->mlp_width);
+    layer.gate_up = projection_of(call, gate_up, m, m->width,
+                                  (expected[]){{"gate_proj", first ? GK_ANY : m->mlp_width}, {"up_proj", GK_ANY}, {0}});
+    m->mlp_width = layer.gate_up.matrices[0].n;
+    layer.down = projection_of(call, down, m, m->mlp_width, (expected[]){{"down_proj", m->width}, {0}});
     return layer;
 }
 
@@ -57,7 +82,7 @@ void gk_read_model(gk_call *call, PyObject *weights, gk_model *m) {
     m->embedding = view.data, m->vocab = (int32_t)view.shape[0], m->width = (int32_t)view.shape[1];
     m->dtype = call->dtype;
     m->final_gain = GK_VIEW(call, final_gain, "norm", GK_COMPUTE, m->width).data;
-    m->head = matrix_of(call, head, "lm_head", m->vocab, m->width);
+    m->head = projection_of(call, head, m, m->width, (expected[]){{"lm_head", m->vocab}, {0}});
     m->inv_freq = GK_VIEW(call, inv_freq, "rotary_emb.inv_freq", GK_FLOAT32, m->head_dim / 2).data;
 
     gk_layer *layers = calloc((size_t)m->layer_count, sizeof *layers);

@@ -53,7 +53,7 @@ gk_status gk_decoder_seat(gk_context *ctx, gk_decoder *d, const gk_sample *sampl
     if (!d->sample.seen) return GK_OK;
     const gk_prompt *prompt = sample->prompt;
     memset(d->seen.at, 0, GK_BYTES(d->seen));
-    for (int64_t i = 0; i < prompt->length + sample->draws.count; i++) {
+    for (int64_t i = -prompt->padding; i < prompt->length + sample->draws.count; i++) {
         int32_t token = i < prompt->length ? prompt->tokens[i] : sample->draws.at[i - prompt->length].token;
         d->seen.at[token / 32] |= 1U << (token % 32);
     }

@@ -1,12 +1,14 @@
 #include "model.h"
 
+#include <string.h>
+
 enum { HEAD_ROWS = 256 }; /* rows of logits held at once: 156 MB for a vocabulary of 152k */
 
 /* Offsets in the workspace. */
 typedef struct {
     size_t residual; /* fp32, which costs little and keeps 16-bit rounding from adding up over layers */
     size_t hidden;   /* a norm's output, then the block's result */
-    size_t linear;
+    size_t linear, low;
     size_t qkv, attended, mlp, logits, sampler; /* three lifetimes that share memory */
     size_t bytes;
 } workspace;
@@ -20,7 +22,8 @@ static workspace lay_out(const gk_context *ctx, const gk_model *m, int32_t token
     workspace w = {0};
     w.residual = gk_carve(&w.bytes, rows * (size_t)m->width * sizeof(float));
     w.hidden = gk_carve(&w.bytes, rows * (size_t)m->width * element);
-    w.linear = gk_carve(&w.bytes, ctx->backend->linear_scratch(block, widest, m->mlp_width));
+    w.linear = gk_carve(&w.bytes, ctx->backend->linear_scratch(block, widest + m->max_rank, m->mlp_width));
+    w.low = gk_carve(&w.bytes, (size_t)(block * m->max_rank) * element);
 
     size_t attention_end = w.bytes, mlp_end = w.bytes, head_end = w.bytes;
     w.qkv = gk_carve(&attention_end, rows * (size_t)qkv_width(m) * element);
@@ -52,9 +55,21 @@ static char *row_of(const forward *f, size_t offset, int64_t row, int64_t width)
     return f->pass->workspace + offset + (size_t)(row * width) * gk_dtype_size(f->model->dtype);
 }
 
-static gk_status multiply(const forward *f, gk_linear_params p) {
-    p.scratch = f->pass->workspace + f->at.linear;
-    p.dtype = f->model->dtype;
+/* At most block_rows rows. */
+static gk_status multiply(const forward *f, void *out, const gk_projection *projection, const void *x, int32_t rows,
+                          gk_linear_kind kind) {
+    gk_linear_params p = {.out = f->pass->workspace + f->at.low,
+                          .x = x,
+                          .matrices = {projection->lowering},
+                          .scratch = f->pass->workspace + f->at.linear,
+                          .count = 1,
+                          .rows = rows,
+                          .k = projection->k,
+                          .dtype = f->model->dtype};
+    if (projection->lowering.n > 0) GK_TRY(f->ctx->backend->linear(f->ctx, &p));
+    p.low = p.out, p.rank = projection->lowering.n;
+    p.out = out, p.count = projection->count, p.kind = kind;
+    memcpy(p.matrices, projection->matrices, sizeof p.matrices);
     return f->ctx->backend->linear(f->ctx, &p);
 }
 
@@ -95,12 +110,8 @@ static gk_status before_attention(const forward *f, int32_t index, gk_heads *hea
     int64_t stride = qkv_width(m);
     GK_TRY(add_norm(f, layer->attention_gain, index > 0));
     for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row)) {
-        GK_TRY(multiply(f, (gk_linear_params){.out = row_of(f, f->at.qkv, row, stride),
-                                              .x = row_of(f, f->at.hidden, row, m->width),
-                                              .matrices = {layer->q, layer->k, layer->v},
-                                              .count = 3,
-                                              .rows = block_at(f, row),
-                                              .k = m->width}));
+        GK_TRY(multiply(f, row_of(f, f->at.qkv, row, stride), &layer->qkv, row_of(f, f->at.hidden, row, m->width),
+                        block_at(f, row), GK_LINEAR_CONCAT));
     }
     *heads = (gk_heads){
         .q = row_of(f, f->at.qkv, 0, 0),
@@ -126,31 +137,15 @@ static gk_status before_attention(const forward *f, int32_t index, gk_heads *hea
 static gk_status after_attention(const forward *f, int32_t index) {
     const gk_model *m = f->model;
     const gk_layer *layer = &m->layers[index];
-    int32_t q_width = m->q_heads * m->head_dim;
     for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row)) {
-        GK_TRY(multiply(f, (gk_linear_params){.out = row_of(f, f->at.hidden, row, m->width),
-                                              .x = row_of(f, f->at.attended, row, q_width),
-                                              .matrices = {layer->o},
-                                              .count = 1,
-                                              .rows = block_at(f, row),
-                                              .k = q_width}));
+        GK_TRY(multiply(f, row_of(f, f->at.hidden, row, m->width), &layer->o,
+                        row_of(f, f->at.attended, row, layer->o.k), block_at(f, row), GK_LINEAR_CONCAT));
     }
     GK_TRY(add_norm(f, layer->mlp_gain, true));
     for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row)) {
         char *hidden = row_of(f, f->at.hidden, row, m->width), *mlp = f->pass->workspace + f->at.mlp;
-        GK_TRY(multiply(f, (gk_linear_params){.out = mlp,
-                                              .x = hidden,
-                                              .matrices = {layer->gate, layer->up},
-                                              .count = 2,
-                                              .rows = block_at(f, row),
-                                              .k = m->width,
-                                              .kind = GK_LINEAR_SWIGLU}));
-        GK_TRY(multiply(f, (gk_linear_params){.out = hidden,
-                                              .x = mlp,
-                                              .matrices = {layer->down},
-                                              .count = 1,
-                                              .rows = block_at(f, row),
-                                              .k = m->mlp_width}));
+        GK_TRY(multiply(f, mlp, &layer->gate_up, hidden, block_at(f, row), GK_LINEAR_SWIGLU));
+        GK_TRY(multiply(f, hidden, &layer->down, mlp, block_at(f, row), GK_LINEAR_CONCAT));
     }
     return GK_OK;
 }
@@ -197,13 +192,8 @@ gk_status gk_model_decode(gk_context *ctx, const gk_model *m, const gk_pass *pas
     sample.scratch = pass->workspace + f.at.sampler;
     for (int32_t row = 0; row < pass->tokens; row += sample.row_count) {
         sample.row_count = (int32_t)gk_min(HEAD_ROWS, block_at(&f, row));
-        GK_TRY(multiply(&f, (gk_linear_params){.out = pass->workspace + f.at.logits,
-                                               .x = row_of(&f, f.at.hidden, row, m->width),
-                                               .matrices = {m->head},
-                                               .count = 1,
-                                               .rows = sample.row_count,
-                                               .k = m->width,
-                                               .kind = GK_LINEAR_LOGITS}));
+        GK_TRY(multiply(&f, pass->workspace + f.at.logits, &m->head, row_of(&f, f.at.hidden, row, m->width),
+                        sample.row_count, GK_LINEAR_LOGITS));
         GK_TRY(ctx->backend->sample(ctx, &sample));
         sample.rows += sample.row_count;
         sample.draws += (int64_t)sample.row_count * GK_BURST;

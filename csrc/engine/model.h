@@ -4,8 +4,15 @@
 
 #include "base.h"
 
+/* Matrices that take the same input. */
 typedef struct {
-    gk_matrix q, k, v, o, gate, up, down;
+    gk_matrix matrices[3];
+    int32_t count, k;
+    gk_matrix lowering; /* [rank, k]: the first matrices of all their adapters, stacked; n is 0 with none */
+} gk_projection;
+
+typedef struct {
+    gk_projection qkv, o, gate_up, down;
     const void *attention_gain, *mlp_gain;
     const void *q_gain, *k_gain; /* or NULL */
     bool rope;
@@ -14,10 +21,11 @@ typedef struct {
 typedef struct {
     const gk_layer *layers;
     const void *embedding, *final_gain;
-    gk_matrix head;
+    gk_projection head;
     const float *inv_freq;
     float eps, rope_scale, attention_scale;
     int32_t layer_count, vocab, width, mlp_width, q_heads, kv_heads, head_dim;
+    int32_t max_rank;
     gk_dtype dtype;
 } gk_model;
 

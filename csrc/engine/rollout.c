@@ -25,7 +25,7 @@ static gk_status check_request(gk_context *ctx, const gk_model *m, const gk_requ
     for (int32_t i = 0; i < request->sample_count; i++) {
         const gk_prompt *prompt = request->samples[i].prompt;
         if (i > 0 && prompt == request->samples[i - 1].prompt) continue;
-        for (int32_t t = 0; t < prompt->length; t++) {
+        for (int32_t t = -prompt->padding; t < prompt->length; t++) {
             if (prompt->tokens[t] < 0 || prompt->tokens[t] >= m->vocab) {
                 return gk_fail(ctx, GK_INVALID, "prompts: token id %d is outside the vocabulary of %d",
                                prompt->tokens[t], m->vocab);

@@ -14,6 +14,7 @@
 typedef struct {
     const int32_t *tokens;
     int32_t length;        /* 1 or more */
+    int32_t padding;       /* tokens before `tokens`, which only the repetition penalty sees */
     gk_sequence *sequence; /* while it is in the cache */
     bool stored;           /* whether prefill has filled that sequence */
 } gk_prompt;

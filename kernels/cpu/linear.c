@@ -19,12 +19,13 @@ enum {
     BANDS_PER_THREAD = 4,         /* evens out threads that run at different speeds */
 };
 
-typedef struct {
+typedef struct linear_job {
     const gk_linear_params *p;
-    int64_t panel;  /* rows of x in a panel; the last may be one vector narrower */
-    int64_t slab;   /* depends on k alone, since it sets the order of the sums */
-    int64_t band;   /* weight rows in a task */
-    int64_t blocks; /* of x rows */
+    const struct linear_job *adapter; /* NULL, or the same product over `low` and the adapters */
+    int64_t panel;                    /* rows of x in a panel; the last may be one vector narrower */
+    int64_t slab;                     /* depends on k alone, since it sets the order of the sums */
+    int64_t band;                     /* weight rows in a task */
+    int64_t blocks;                   /* of x rows */
     int64_t out_width;
 } linear_job;
 
@@ -37,7 +38,7 @@ typedef struct {
 typedef struct {
     float strip[GK_TALL_ROWS * STRIP_PITCH];
     float sums[MAX_BAND * BLOCK_ROWS];        /* [columns, rows rounded up to whole vectors] */
-    float products[2][BLOCK_ROWS * MAX_BAND]; /* [rows, columns] */
+    float products[3][BLOCK_ROWS * MAX_BAND]; /* [rows, columns]: the result, SwiGLU's second input, an adapter's */
     float bias[MAX_BAND];
 } linear_workspace;
 
@@ -147,6 +148,11 @@ static void multiply_patch(const gk_worker *worker, float *out, const linear_job
     } else {
         multiply_panels(worker, out, job, matrix, patch);
     }
+    if (job->adapter) {
+        multiply_patch(worker, space->products[2], job->adapter, job->adapter->p->matrices + (matrix - p->matrices),
+                       patch);
+        for (int64_t i = 0; i < patch->rows * patch->columns; i++) out[i] += space->products[2][i];
+    }
     if (!matrix->bias) return;
     worker->simd->widen(space->bias, gk_at(matrix->bias, patch->column, p->dtype), patch->columns, p->dtype);
     for (int64_t row = 0; row < patch->rows; row++)
@@ -182,14 +188,32 @@ static void linear_task(const gk_worker *worker, const void *argument, int64_t t
     }
 }
 
-gk_status gk_cpu_linear(gk_context *ctx, const gk_linear_params *p) {
-    if (p->rows == 0) return GK_OK;
-    linear_job job = {
+/* Starts a job, and packs its x. */
+static gk_status prepare(gk_context *ctx, linear_job *job, const gk_linear_params *p) {
+    *job = (linear_job){
         .p = p,
         .panel = GK_TILE_VECTORS * gk_cpu_simd(ctx)->lanes,
         .slab = gk_round_up(gk_ceil_div(p->k, gk_ceil_div(p->k, MAX_SLAB)), GK_PAIR_RUN),
         .blocks = gk_ceil_div(p->rows, BLOCK_ROWS),
     };
+    int64_t pieces = gk_ceil_div(p->rows, job->panel) * gk_ceil_div(p->k, PACK_DEPTH);
+    return p->rows > FEW_ROWS ? gk_parallel(ctx, pack_panel, job, pieces, sizeof(float) * MAX_PANEL * PACK_DEPTH)
+                              : GK_OK;
+}
+
+gk_status gk_cpu_linear(gk_context *ctx, const gk_linear_params *p) {
+    if (p->rows == 0) return GK_OK;
+    linear_job job, adapter_job;
+    gk_linear_params adapter = *p;
+    GK_TRY(prepare(ctx, &job, p));
+    if (p->rank > 0) {
+        adapter.x = p->low, adapter.k = p->rank;
+        adapter.scratch = (char *)p->scratch + gk_cpu_linear_scratch(p->rows, p->k, 0);
+        for (int32_t i = 0; i < p->count; i++)
+            adapter.matrices[i] = (gk_matrix){.weight = p->matrices[i].adapter, .n = p->matrices[i].n};
+        GK_TRY(prepare(ctx, &adapter_job, &adapter));
+        job.adapter = &adapter_job;
+    }
     int32_t outputs = p->kind == GK_LINEAR_CONCAT ? p->count : 1;
     for (int32_t i = 0; i < outputs; i++) job.out_width += p->matrices[i].n;
     int64_t share = gk_ceil_div(job.out_width * job.blocks, (int64_t)BANDS_PER_THREAD * ctx->threads);
@@ -198,7 +222,5 @@ gk_status gk_cpu_linear(gk_context *ctx, const gk_linear_params *p) {
     int64_t bands = 0;
     for (int32_t i = 0; i < outputs; i++) bands += gk_ceil_div(p->matrices[i].n, job.band);
 
-    int64_t pieces = gk_ceil_div(p->rows, job.panel) * gk_ceil_div(p->k, PACK_DEPTH);
-    if (p->rows > FEW_ROWS) GK_TRY(gk_parallel(ctx, pack_panel, &job, pieces, sizeof(float) * MAX_PANEL * PACK_DEPTH));
     return gk_parallel(ctx, linear_task, &job, bands * job.blocks, sizeof(linear_workspace));
 }

@@ -137,6 +137,7 @@ Lists: TypeAlias = tuple[Tensor, Tensor]  # items laid end to end, and where eac
 def rollout(
     weights: tuple[Any, ...],
     prompts: Lists,
+    paddings: Tensor,
     counts: Tensor,
     sampling: tuple[int, float, int, float, float, float, int, int],
     eos: Tensor,

@@ -9,13 +9,21 @@ if _TYPE_CHECKING:
     from grpokern import grpo, ops, rewards
     from grpokern._cache import KVCache
     from grpokern._generate import generate
+    from grpokern._patch import patch, unpatch
     from grpokern._rollout import Rollout
     from grpokern._score import score
 
-__all__ = ["KVCache", "Rollout", "UnsupportedError", "generate", "grpo", "ops", "rewards", "score"]
+__all__ = ["KVCache", "Rollout", "UnsupportedError", "generate", "grpo", "ops", "patch", "rewards", "score", "unpatch"]
 
 # Loaded at first use, since importing torch takes seconds.
-_HOMES = {"KVCache": "_cache", "Rollout": "_rollout", "generate": "_generate", "score": "_score"}
+_HOMES = {
+    "KVCache": "_cache",
+    "Rollout": "_rollout",
+    "generate": "_generate",
+    "patch": "_patch",
+    "score": "_score",
+    "unpatch": "_patch",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -1,6 +1,8 @@
-"""Checks of scalar arguments, with messages that name them."""
+"""Checks of plain arguments, with messages that name them."""
 
+from collections.abc import Iterable
 from numbers import Integral, Real
+from typing import Any
 
 
 def integer(name: str, value: object, low: int, high: int) -> int:
@@ -17,3 +19,9 @@ def number(name: str, value: object, low: float, high: float) -> float:
     if not low <= float(value) <= high:  # NaN fails too
         raise ValueError(f"{name} must be between {low:g} and {high:g}, got {value}")
     return float(value)
+
+
+def listed(ids: Any) -> list[Any]:
+    """None, one id or several, as a list."""
+    ids = ids.tolist() if hasattr(ids, "tolist") else ids
+    return [] if ids is None else list(ids) if isinstance(ids, Iterable) else [ids]

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from _grpokern import UnsupportedError
+from grpokern._sharding import is_sharding_hook
 
 # The prefix of each family's class names. All share one layout of modules.
 FAMILIES = {"qwen2": "Qwen2", "qwen3": "Qwen3", "llama": "Llama", "mistral": "Mistral", "smollm3": "SmolLM3"}
@@ -23,15 +24,20 @@ def unwrap(module: Any) -> Any:
             return module
 
 
-def find_decoder(model: Any) -> Any:
-    """The ...ForCausalLM inside an HF, PEFT, DDP or compiled model."""
+def inner_model(model: Any) -> Any:
+    """The HF model inside a PEFT, DDP or compiled model."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a Hugging Face or PEFT model, got {type(model).__name__}")
     model = unwrap(model)
-    if hasattr(type(model), "get_base_model"):
-        if model.active_peft_config.is_prompt_learning:
-            raise UnsupportedError(f"model: PEFT's {model.active_peft_config.peft_type.value} is not supported")
-        model = unwrap(model.get_base_model())
+    return unwrap(model.get_base_model()) if hasattr(type(model), "get_base_model") else model
+
+
+def find_decoder(model: Any) -> Any:
+    """`inner_model`, if it is a ...ForCausalLM that we support."""
+    outer, model = model, inner_model(model)
+    peft = getattr(unwrap(outer), "active_peft_config", None)
+    if peft is not None and peft.is_prompt_learning:
+        raise UnsupportedError(f"model: PEFT's {peft.peft_type.value} is not supported")
     family = FAMILIES.get(getattr(getattr(model, "config", None), "model_type", ""))
     if family is None or not any(cls.__name__ == f"{family}ForCausalLM" for cls in type(model).__mro__):
         supported = ", ".join(f"{prefix}ForCausalLM" for prefix in FAMILIES.values())
@@ -76,9 +82,12 @@ def check_unmodified(decoder: Any) -> None:
 
 
 def check_class(module: Any, expected: str, name: str) -> None:
-    if type(module).__name__ != expected:
-        kind = f"{type(module).__module__}.{type(module).__name__}"
-        raise UnsupportedError(f"model: {name} is a {kind}, and the engine only runs a plain {expected} there")
+    kind = type(module)
+    if kind.__name__ == f"FSDP{expected}":  # FSDP2 makes a subclass of each module that it shards
+        kind = kind.__bases__[-1]
+    if kind.__name__ != expected or not kind.__module__.startswith(("torch.nn.modules.", "transformers.models.")):
+        found = f"{kind.__module__}.{kind.__name__}"
+        raise UnsupportedError(f"model: {name} is a {found}, and the engine only runs a plain {expected} there")
 
 
 def check_tensor(tensor: torch.Tensor, name: str) -> None:
@@ -99,4 +108,8 @@ def _hooks(module: nn.Module) -> list[Any]:
 def _is_inert(hook: Any) -> bool:
     """Libraries' own hooks that leave values as they are."""
     name = getattr(hook, "__name__", "")
-    return name in ("make_inputs_require_grads", "make_inputs_require_grad", "output_capturing_hook")
+    return is_sharding_hook(hook) or name in (
+        "make_inputs_require_grads",
+        "make_inputs_require_grad",
+        "output_capturing_hook",
+    )
