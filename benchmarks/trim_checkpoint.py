@@ -11,7 +11,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="its special tokens must come first")
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="its special tokens must come first"
+    )
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--vocab", type=int, default=6144)
     args = parser.parse_args()
@@ -25,7 +27,9 @@ def main() -> None:
     vocab = spec["model"]["vocab"] = {piece: i for piece, i in spec["model"]["vocab"].items() if i < args.vocab}
     spec["model"]["merges"] = [[a, b] for a, b in spec["model"]["merges"] if {a, b, a + b} <= vocab.keys()]
     backend = Tokenizer.from_str(json.dumps(spec))
-    trimmed = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=whole.chat_template, **whole.special_tokens_map)
+    trimmed = PreTrainedTokenizerFast(
+        tokenizer_object=backend, chat_template=whole.chat_template, **whole.special_tokens_map
+    )
     trimmed.save_pretrained(args.out)
 
 

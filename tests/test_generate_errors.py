@@ -6,11 +6,11 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import _grpokern
 import pytest
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
+import _grpokern
 import grpokern
 from grpokern import UnsupportedError
 from models import VOCAB, random_prompts, tiny_model

@@ -1,7 +1,7 @@
-import _grpokern
 import pytest
 import torch
 
+import _grpokern
 from grpokern import _head
 from grpokern._device import queue_on
 

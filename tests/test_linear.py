@@ -1,9 +1,9 @@
 """The engine's matrix product against float64."""
 
-import _grpokern
 import pytest
 import torch
 
+import _grpokern
 from grpokern._device import queue_on
 
 CONCAT, SWIGLU, LOGITS = range(3)

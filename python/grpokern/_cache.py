@@ -147,11 +147,9 @@ def decode_attention(
         out = arena.new_empty(getattr(q, "shape", ()))
     if scale is None:
         scale = arena.shape[-1] ** -0.5
+    q, k, v, q_norm, k_norm, inv_freq = _data(q), _data(k), _data(v), _data(q_norm), _data(k_norm), _data(inv_freq)
     with queue_on(arena.device) as queue:
-        step._plan.attend(
-            *(out, _data(q), _data(k), _data(v), arena, layer),
-            *(_data(q_norm), _data(k_norm), _data(inv_freq), eps, rope_scale, scale, queue),
-        )
+        step._plan.attend(out, q, k, v, arena, layer, q_norm, k_norm, inv_freq, eps, rope_scale, scale, queue)
     return out
 
 

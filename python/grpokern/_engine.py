@@ -111,10 +111,19 @@ def run(
         device = weights.embedding.device
         with queue_on(device) as queue:
             samples, counters = _grpokern.rollout(
-                *(weights, prompts, paddings, np.fromiter(counts.values(), np.int32), sampling),
-                *(np.array(endings.eos, np.int32), pack(endings.stops), spelt),
-                *(kv_cache_bytes or _spare_bytes(device), kv_cache_bytes is not None),
-                *(partial(_allocate, device), report, queue),
+                weights,
+                prompts,
+                paddings,
+                np.fromiter(counts.values(), np.int32),
+                sampling,
+                np.array(endings.eos, np.int32),
+                pack(endings.stops),
+                spelt,
+                kv_cache_bytes or _spare_bytes(device),
+                kv_cache_bytes is not None,
+                partial(_allocate, device),
+                report,
+                queue,
             )
     place = dict(zip(counts, accumulate(counts.values(), initial=0), strict=False))
     ordered = []

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from _grpokern import UnsupportedError
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from _grpokern import UnsupportedError
 from grpokern._dualkv import Layout, dualkv_attention
 from grpokern._model import layers_of, unwrap
 
