@@ -14,7 +14,7 @@ gk_status gk_decoder_init(gk_context *ctx, gk_decoder *d, const gk_model *m, gk_
     d->model = m;
     d->memory = memory;
     d->seen.count = sampling->repetition_penalty != 1 ? gk_ceil_div(m->vocab, 32) : 0;
-    GK_RESERVE(ctx, d->seen, d->seen.count);
+    if (d->seen.count > 0) GK_RESERVE(ctx, d->seen, d->seen.count);
     GK_RESERVE(ctx, d->draws, (int64_t)padded * GK_BURST);
 
     size_t bytes = 0, rows = (size_t)padded, eos_bytes = (size_t)eos_count * sizeof *eos;
@@ -62,6 +62,7 @@ gk_status gk_decoder_seat(gk_context *ctx, gk_decoder *d, const gk_sample *sampl
 
 static gk_status plan_batch(gk_context *ctx, gk_decoder *d, const gk_scheduler *s) {
     d->sequences.count = 0;
+    /* NOLINTNEXTLINE(bugprone-sizeof-expression): the items are pointers */
     for (int64_t i = 0; i < s->running.count; i++) GK_PUSH(ctx, d->sequences, s->samples[s->running.at[i]].sequence);
     GK_TRY(gk_batch_plan(ctx, &d->batch, d->sequences.at, (int32_t)d->sequences.count, d->model->q_heads,
                          d->model->kv_heads));

@@ -136,6 +136,7 @@ gk_status gk_scheduler_fill(gk_context *ctx, gk_scheduler *s, int32_t *steps, in
 
     int64_t longest = 0;
     for (int64_t i = 0; i < s->running.count; i++) {
+        /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): waiting() giving NULL says nothing of `samples` */
         longest = gk_max(longest, s->max_new_tokens - s->samples[s->running.at[i]].draws.count);
     }
     *steps = (int32_t)gk_min(*steps, longest);
