@@ -95,7 +95,7 @@ struct Launch {
     dim3 grid;
     unsigned threads;
     size_t shared_bytes = 0;
-    bool waits = false; // the kernel calls wait_previous_kernel(), so in a step graph it may start early
+    bool early = false; // may start before the previous kernel ends; it calls wait_previous_kernel()
 };
 
 template <typename... Params, typename... Args>
@@ -107,7 +107,7 @@ gk_status launch(gk_context *ctx, void (*kernel)(Params...), const Launch &shape
     cudaLaunchAttribute early = {};
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     early.val.programmaticStreamSerializationAllowed = 1;
-    unsigned attributes = shape.waits && ctx->capturing && on_hopper(ctx) ? 1 : 0;
+    unsigned attributes = shape.early && on_hopper(ctx) ? 1 : 0;
     cudaLaunchConfig_t config = {shape.grid, dim3(shape.threads), shape.shared_bytes, stream_of(ctx),
                                  &early,     attributes};
     return check(ctx, cudaLaunchKernelEx(&config, kernel, args...), shape.name);

@@ -57,7 +57,7 @@ template <typename T> gk_status by_cublas(gk_context *ctx, const gk_linear_param
     T *both = reinterpret_cast<T *>(static_cast<char *>(p.scratch) + CUBLAS_WORKSPACE_BYTES);
     GK_TRY(side_by_side<T>(ctx, both, p));
     int n = p.matrices[0].n;
-    return launch(ctx, swiglu_kernel<T>, {"swiglu", dim3(p.rows, ceil_div(n, 8 * THREADS)), THREADS, 0, true},
+    return launch(ctx, swiglu_kernel<T>, {"swiglu", dim3(p.rows, ceil_div(n, 8 * THREADS)), THREADS, 0, ctx->capturing},
                   static_cast<T *>(p.out), static_cast<const T *>(both), n);
 }
 

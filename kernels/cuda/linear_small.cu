@@ -12,6 +12,8 @@ namespace {
 
 constexpr int SLAB = 64, K_WARPS = SLAB / 16, CHUNKS = SLAB / 8;
 constexpr int SHARED_BYTES = 96 << 10; // the most that sm_86 has room for; two blocks fit on Hopper
+// cuBLAS is faster once a multiprocessor would read more than this. With several matrices it needs more launches.
+constexpr int MOST_BYTES_ALONE = 128 << 10, MOST_BYTES_FUSED = 400 << 10;
 
 template <int ROWS_, int COLUMNS_> struct Tile {
     static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_;
@@ -49,17 +51,10 @@ template <typename T, int LINES, int THREADS> struct SlabCopier {
                          (in_base ? from[i].base : from[i].adapter) + min(at, end - 8), at < end);
         }
     }
-
-    __device__ __forceinline__ void prefetch(int first_slab) const {
-        for (int at = (first_slab + chunk) * SLAB; at < k; at += CHUNKS * SLAB) {
-#pragma unroll
-            for (int i = 0; i < EACH; i++) prefetch_to_l2(from[i].base + at);
-        }
-    }
 };
 
 template <typename T, typename Shape>
-__global__ void __launch_bounds__(Shape::THREADS) small_linear_kernel(const gk_linear_params p, int tune) {
+__global__ void __launch_bounds__(Shape::THREADS) small_linear_kernel(const gk_linear_params p) {
     constexpr int ROWS = Shape::ROWS, COLUMNS = Shape::COLUMNS, STAGES = Shape::STAGES, THREADS = Shape::THREADS;
     constexpr int ROW_TILES = ROWS / Shape::ROW_WARPS / 16, X_AT = COLUMNS * SLAB * 2;
     const uint32_t ring = shared_address(shared_memory());
@@ -85,11 +80,9 @@ __global__ void __launch_bounds__(Shape::THREADS) small_linear_kernel(const gk_l
     __shared__ float biases[COLUMNS];
 #pragma unroll
     for (int slab = 0; slab < STAGES - 1; slab++) weights.copy(stage_of(slab), slab);
-    if (blockIdx.x == 0 && !(tune & 1)) weights.prefetch(STAGES - 1);
     if (threadIdx.x < COLUMNS) biases[threadIdx.x] = column_at(threadIdx.x).offset();
-    if (tune & 2) release_next_kernel();
-    wait_previous_kernel();
     release_next_kernel();
+    wait_previous_kernel();
 #pragma unroll
     for (int slab = 0; slab < STAGES - 1; slab++) {
         inputs.copy(stage_of(slab) + X_AT, slab);
@@ -159,7 +152,7 @@ __global__ void __launch_bounds__(Shape::THREADS) small_linear_kernel(const gk_l
 struct Choice {
     int64_t bytes; // that the busiest multiprocessor reads
     Launch shape;
-    void (*kernel)(gk_linear_params, int);
+    void (*kernel)(gk_linear_params);
 };
 
 template <typename T, typename Shape> Choice rate(const gk_context *ctx, const gk_linear_params &p) {
@@ -167,11 +160,9 @@ template <typename T, typename Shape> Choice rate(const gk_context *ctx, const g
               ceil_div(output_width(p), Shape::COLUMNS / (p.kind == GK_LINEAR_SWIGLU ? 2 : 1)));
     int64_t waves = ceil_div<int64_t>(static_cast<int64_t>(grid.x) * grid.y, ctx->processors);
     return {waves * (Shape::ROWS + Shape::COLUMNS) * p.k * 2,
-            {"linear", grid, Shape::THREADS, Shape::STAGES * Shape::STAGE_BYTES, true},
+            {"linear", grid, Shape::THREADS, Shape::STAGES * Shape::STAGE_BYTES, ctx->capturing},
             small_linear_kernel<T, Shape>};
 }
-
-int env(const char *name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; } // TUNE
 
 } // namespace
 
@@ -185,9 +176,8 @@ gk_status try_small_linear(gk_context *ctx, const gk_linear_params &p, bool *don
             rate<T, Tile<16, 48>>(ctx, p), rate<T, Tile<16, 32>>(ctx, p), rate<T, Tile<16, 16>>(ctx, p)};
         const Choice *best = choices;
         for (const Choice &choice : choices) best = choice.bytes < best->bytes ? &choice : best;
-        if (env("GK_TILE", -1) >= 0) best = choices + env("GK_TILE", 0);
-        *done = best->bytes <= (p.count > 1 ? env("GK_MULTI", 600) : env("GK_SINGLE", 320)) * 1024L;
-        return *done ? launch(ctx, best->kernel, best->shape, p, env("GK_TUNE", 0)) : GK_OK;
+        *done = best->bytes <= (p.count > 1 ? MOST_BYTES_FUSED : MOST_BYTES_ALONE);
+        return *done ? launch(ctx, best->kernel, best->shape, p) : GK_OK;
     });
 }
 

@@ -82,7 +82,7 @@ gk_status add_norm(gk_context *ctx, const gk_add_norm_params *p) {
     GK_TRY(check_width(ctx, p->width));
     return with_dtype(p->dtype, [&](auto element) {
         return launch(ctx, add_norm_kernel<decltype(element)>,
-                      {"add_norm", dim3(p->rows), threads_for(p->width), 0, true}, *p);
+                      {"add_norm", dim3(p->rows), threads_for(p->width), 0, ctx->capturing}, *p);
     });
 }
 

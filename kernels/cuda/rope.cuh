@@ -34,19 +34,31 @@ template <typename T, int D> struct HeadSlice {
 #pragma unroll
         for (int i = 0; i < 8; i++) low[i] *= scale * gains.low[i], high[i] *= scale * gains.high[i];
     }
+};
 
-    __device__ __forceinline__ void rotate(const gk_heads &heads, int position) {
+// The frequencies of a lane's HeadSlice.
+template <int D> struct HeadRotation {
+    float inv_freq[8], scale;
+    bool active;
+
+    __device__ __forceinline__ explicit HeadRotation(const gk_heads &heads)
+        : scale(heads.rope_scale), active(heads.inv_freq) {
+#pragma unroll
+        for (int i = 0; i < 8; i++) inv_freq[i] = active ? heads.inv_freq[threadIdx.x % (D / 16) * 8 + i] : 0;
+    }
+
+    template <typename T> __device__ __forceinline__ void apply(HeadSlice<T, D> &x, int position) const {
         // 2 pi in two parts. The fast sine is exact to 1e-6 only within one turn of zero.
         constexpr float TURN = 6.2831855F, TURN_REST = -1.7484555e-7F;
-        if (!heads.inv_freq) return;
+        if (!active) return;
 #pragma unroll
         for (int i = 0; i < 8; i++) {
-            float angle = __fmul_rn(static_cast<float>(position), heads.inv_freq[part * 8 + i]); // rounded as in HF
+            float angle = __fmul_rn(static_cast<float>(position), inv_freq[i]); // rounded as in HF
             float turns = rintf(angle * (1 / TURN)), sine, cosine;
             __sincosf(fmaf(turns, -TURN_REST, fmaf(turns, -TURN, angle)), &sine, &cosine);
-            float a = low[i] * heads.rope_scale, b = high[i] * heads.rope_scale;
-            low[i] = a * cosine - b * sine;
-            high[i] = b * cosine + a * sine;
+            float a = x.low[i] * scale, b = x.high[i] * scale;
+            x.low[i] = a * cosine - b * sine;
+            x.high[i] = b * cosine + a * sine;
         }
     }
 };

@@ -291,9 +291,11 @@ gk_status sample(gk_context *ctx, const gk_sample_params *p) {
     auto *sums = reinterpret_cast<ChunkSums *>(cutoffs + p->row_count);
     bool truncates = gk_truncates(&p->sampling);
     if (truncates)
-        GK_TRY(launch(ctx, cutoff_kernel, {"cutoff", dim3(p->row_count), CUTOFF_THREADS, 0, true}, *p, cutoffs));
+        GK_TRY(
+            launch(ctx, cutoff_kernel, {"cutoff", dim3(p->row_count), CUTOFF_THREADS, 0, ctx->capturing}, *p, cutoffs));
     dim3 grid(static_cast<unsigned>(chunks_of(p->vocab)), p->row_count);
-    return launch(ctx, draw_kernel, {"draw", grid, DRAW_THREADS, 0, true}, *p, sums, truncates ? cutoffs : nullptr);
+    return launch(ctx, draw_kernel, {"draw", grid, DRAW_THREADS, 0, ctx->capturing}, *p, sums,
+                  truncates ? cutoffs : nullptr);
 }
 
 } // namespace gk
