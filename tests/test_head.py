@@ -132,7 +132,7 @@ def test_logits_never_exist_whole(backend, wrapped, monkeypatch):
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
         if wrapped:
             head = lambda x: sizes.append(len(x) * 211) or x @ weight.T  # noqa: E731
-            logprob, _ = _head.wrapped_head(head, 211, hidden, targets, 1.0)
+            logprob, _ = _head.wrapped_head(head, list, 211, hidden, targets, 1.0)
         else:
             logprob, _ = _head.linear_head(hidden, weight, bias, targets, 1.0)
     logprob.sum().backward()

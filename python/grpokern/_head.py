@@ -1,22 +1,24 @@
-"""The LM head fused with log-softmax and entropy. Logits exist one chunk of rows at a time.
+"""The LM head fused with log-softmax and entropy. Logits exist one chunk at a time.
 
-Forward keeps only each row's log-sum-exp and entropy; backward computes the chunk's logits again.
+Forward keeps only each row's log-sum-exp and entropy. With those, backward can compute the logits again a slice
+of the vocabulary at a time, so it neither copies the whole weight nor rewrites its whole gradient for each chunk.
 """
 
 import math
 from collections.abc import Callable
 from typing import Any
 
-import _grpokern
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
+import _grpokern
 from grpokern._device import queue_on
 
-# Logits in a chunk. Each chunk reads and writes the whole fp32 weight gradient, which a GPU hides behind
-# the products from about 2,000 rows on: 1.5 GiB is 2,650 rows of a 152k vocabulary.
-_CHUNK_LOGITS = {"cuda": 3 << 27, "cpu": 1 << 25}
+# Logits in a chunk of the forward pass. On a GPU that is 512 MiB: 883 rows of a 152k vocabulary.
+_CHUNK_LOGITS = {"cuda": 1 << 27, "cpu": 1 << 25}
+_SPARE_COLUMNS = 8  # at least one is needed, and 8 keep 16-bit rows aligned
 _TILE_ROWS = 128  # chunks are whole tiles of a matrix product where they can be
 
 
@@ -33,10 +35,9 @@ def _product(a: Tensor, b: Tensor, add_to: Tensor | None = None) -> Tensor:
     return torch.mm(a, b, **widen) if add_to is None else torch.addmm(add_to, a, b, **widen, out=add_to)
 
 
-def _factors(hidden: Tensor, weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    if not hidden.is_cuda:  # torch has no CPU product with 16-bit factors and an fp32 result
-        dtype = torch.float32
-    return hidden.detach().to(dtype), weight.detach().to(dtype)
+def _factor(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    # torch has no CPU product with 16-bit factors and an fp32 result.
+    return tensor.detach().to(dtype if tensor.is_cuda else torch.float32)
 
 
 def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -54,7 +55,7 @@ def _forward(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, inv_temperature: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
     logprob, entropy, lse = _empty_outputs(hidden)
-    x, w = _factors(hidden, weight, dtype)
+    x, w = _factor(hidden, dtype), _factor(weight, dtype)
     targets = targets.contiguous()
     with queue_on(x.device) as queue, torch.autocast(x.device.type, enabled=False):
         for at in _chunks(len(x), len(w), x.device):
@@ -84,23 +85,35 @@ def _backward(
         x.new_zeros(x.shape, dtype=torch.float32) if need and x is not None else None
         for x, need in zip(inputs, needed, strict=True)
     ]
-    x, w = _factors(hidden, weight, dtype)
-    per_row = [None if t is None else t.detach().contiguous() for t in (d_logprob, d_entropy, entropy, lse, targets)]
+    x = _factor(hidden, dtype)
+    d_logprob = d_logprob.masked_fill((targets < 0) | (targets >= len(weight)), torch.nan)
+    per_row = [None if t is None else t.detach().contiguous() for t in (d_logprob, d_entropy, entropy, lse)]
+    # Squarish tiles of half a chunk at most, since their gradient and the weight's exist beside them.
+    width = max(1, math.isqrt(_CHUNK_LOGITS[x.device.type]) // _TILE_ROWS) * _TILE_ROWS - _SPARE_COLUMNS
+    row_chunks = _chunks(len(x), 2 * (min(width, len(weight)) + _SPARE_COLUMNS), x.device)
     with queue_on(x.device) as queue, torch.autocast(x.device.type, enabled=False):
-        for at in _chunks(len(x), len(w), x.device):
-            chunk: list[Any] = [None if t is None else t[at] for t in per_row]
-            logits = _logits(x[at], w, bias)
-            d_logits = logits if x.dtype == torch.float32 else torch.empty_like(logits, dtype=x.dtype)
-            _grpokern.logprob_backward(
-                d_logits, chunk[0], chunk[1], chunk[2], chunk[3], logits, chunk[4], inv_temperature, queue
-            )
-            if d_hidden is not None:
-                d_hidden[at] = _product(d_logits, w)
-            if d_weight is not None:
-                _product(d_logits.T, x[at], add_to=d_weight)
-            if d_bias is not None:
-                d_bias += d_logits.sum(0, dtype=torch.float32)
-            del logits, d_logits
+        for start in range(0, len(weight), width):
+            words = slice(start, start + width)
+            # The kernel wants each target inside the tile: the others point at a spare column of probability 0.
+            w = pad(_factor(weight[words], dtype), (0, 0, 0, _SPARE_COLUMNS))
+            b = None if bias is None else pad(bias[words], (0, _SPARE_COLUMNS))
+            spare = len(w) - _SPARE_COLUMNS
+            local = (targets - start).masked_fill_(targets < start, spare).clamp_(max=spare)
+            for at in row_chunks:
+                chunk: list[Any] = [None if t is None else t[at] for t in per_row]
+                logits = _logits(x[at], w, b)
+                logits[:, spare:] = -torch.inf
+                d_logits = logits if x.dtype == torch.float32 else torch.empty_like(logits, dtype=x.dtype)
+                _grpokern.logprob_backward(
+                    d_logits, chunk[0], chunk[1], chunk[2], chunk[3], logits, local[at], inv_temperature, queue
+                )
+                if d_hidden is not None:
+                    _product(d_logits, w, add_to=d_hidden[at])
+                if d_weight is not None:
+                    _product(d_logits[:, :spare].T, x[at], add_to=d_weight[words])
+                if d_bias is not None:
+                    d_bias[words] += d_logits[:, :spare].sum(0, dtype=torch.float32)
+                del logits, d_logits
     return [d.to(x.dtype) for d, x in zip(sums, inputs, strict=True) if d is not None and x is not None]
 
 
@@ -150,11 +163,20 @@ def linear_head(
 
 
 def wrapped_head(
-    head: Callable[[Tensor], Tensor], vocab: int, hidden: Tensor, targets: Tensor, temperature: float
+    head: Callable[[Tensor], Tensor],
+    adapter_state: Callable[[], object],
+    vocab: int,
+    hidden: Tensor,
+    targets: Tensor,
+    temperature: float,
 ) -> tuple[Tensor, Tensor]:
     """`linear_head` for a head that is more than a matrix, such as one with an adapter."""
 
+    state = adapter_state()
+
     def run(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        if adapter_state() != state:  # backward runs the head again
+            raise RuntimeError("lm_head's adapters were switched between score() and backward: call backward first")
         log_p = (head(hidden).float() / temperature).log_softmax(-1)
         entropy = -(log_p.exp() * log_p.masked_fill(log_p.isneginf(), 0)).sum(-1)
         return log_p.gather(-1, targets[:, None])[:, 0], entropy
