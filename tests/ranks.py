@@ -90,6 +90,13 @@ def one_rank_past_the_window(folder, wrapper):
     return run, [str(warning.message) for warning in caught if "grpokern" in str(warning.message)]
 
 
+def one_rollout_past_the_window(folder, wrapper):
+    trainer = wrapped_trainer(folder, wrapper, family="mistral", window=20, prompts=UNEVEN_PROMPTS, max_steps=1)
+    with recorded_rollouts() as rollouts:
+        checked_train(grpokern.patch(trainer), wrapper)
+    return len(rollouts)
+
+
 def sharded_by_hand(**options):
     model = tiny_model("llama")
     for module in (*model.model.layers, model.lm_head, model):
@@ -148,6 +155,7 @@ def cases():
         for name in SAMPLED:
             yield sampled, wrapper, name
         yield one_rank_past_the_window, wrapper
+        yield one_rollout_past_the_window, wrapper
     yield from [(rollouts_by_hand,), (mixed_precision,)]
     yield from [(refusal, sharding) for sharding in ("FSDP1", "tensor", "tensor and FSDP2")]
 

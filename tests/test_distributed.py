@@ -80,6 +80,11 @@ def test_a_rank_whose_rows_need_the_stock_pass(tmp_path, results, wrapper):
     assert len(warned) == 1 and "sliding window" in warned[0]
 
 
+@pytest.mark.parametrize(("wrapper", "engine_calls"), [("ddp", [1, 0]), ("fsdp2", [0, 0])])
+def test_a_rank_whose_rows_need_the_stock_rollout(results, wrapper, engine_calls):
+    assert results("one_rollout_past_the_window", wrapper) == engine_calls
+
+
 def test_generate_gathers_fresh_weights_and_leaves_shards(results):
     model, halved = tiny_model("llama"), tiny_model("llama")
     for parameter in halved.parameters():

@@ -98,6 +98,7 @@ def changed(change):
         (lambda: tiny_model("qwen2").to("meta"), "meta device"),
         (lambda: changed(lambda _, layer: layer.mlp.register_forward_hook(print)), "layers.1.mlp has a forward hook"),
         (lambda: changed(lambda model, _: model.register_forward_pre_hook(print)), "forward hook"),
+        (lambda: changed(lambda model, _: setattr(model, "forward", abs)), "forward of the model was replaced"),
         (lambda: changed(lambda _, layer: setattr(layer.mlp, "forward", abs)), "forward of .*mlp was replaced"),
         (
             lambda: changed(lambda _, layer: setattr(layer.mlp.up_proj, "__class__", Quantised)),

@@ -267,3 +267,10 @@ def test_copies_saving_and_unpatching(tmp_path):
 def test_a_stored_pickle_of_the_hook_opens():
     hook = pickle.loads(b"cgrpokern._hf_generate\nPatchedGenerate\n(Vmodel\nNI01\nNtR.")
     assert (hook.model, hook.replaced, hook.strict, hook.refusal) == ("model", None, True, None)
+
+
+def test_prompt_tuning_added_after_the_patch_is_not_skipped():
+    base = grpokern.patch(tiny_model("llama"), strict=True)
+    model = get_peft_model(base, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    with pytest.raises(grpokern.UnsupportedError, match="PROMPT_TUNING"):
+        model.generate(input_ids=torch.tensor([[5, 6, 7]]), max_new_tokens=2)

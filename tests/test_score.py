@@ -326,3 +326,58 @@ def test_other_maths_is_refused_by_name():
 def test_fp32_on_a_gpu_needs_autocast(gpu):
     with pytest.raises(grpokern.UnsupportedError, match="autocast"):
         grpokern.score(tiny_model("qwen2", gpu).float(), [[1]], [[2]])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("part", ["input_layernorm", "self_attn.v_proj"])
+def test_code_inside_a_layer_still_runs(family, part):
+    model = tiny_model(family)
+    model.model.layers[1].get_submodule(part).register_forward_hook(lambda _, __, out: 2 * out)
+    assert_matches_stock(model, ragged())
+
+
+def test_plain_layers_skip_hfs_rope(monkeypatch):
+    model = tiny_model("llama")
+    monkeypatch.delattr("transformers.models.llama.modeling_llama.apply_rotary_pos_emb")
+    assert grpokern.score(model, *ragged()).logprobs.isfinite().all()
+
+
+@pytest.mark.parametrize("change", [lambda logits: 5 * logits.tanh(), lambda logits: logits.mul_(2)])
+def test_changes_to_the_logits_are_refused(change):
+    model = tiny_model("llama")
+    model.register_forward_hook(lambda _, __, out: type(out)(logits=change(out.logits)))
+    with pytest.raises(grpokern.UnsupportedError, match="changes the logits"):
+        grpokern.score(model, *ragged())
+
+
+def test_a_gradient_needs_a_temperature_that_fp32_can_follow():
+    model = tiny_model("llama")
+    with pytest.raises(grpokern.UnsupportedError, match="temperature must be at least"):
+        grpokern.score(model, [[1]], [[2]], temperature=1e-3)
+    with torch.no_grad():
+        assert grpokern.score(model, [[1]], [[2]], temperature=1e-3).logprobs.isfinite().all()
+
+
+def test_switching_the_heads_adapter_before_backward_is_an_error():
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(tiny_model("llama"), peft.LoraConfig(target_modules=["lm_head"]))
+    model.add_adapter("other", peft.LoraConfig(target_modules=["lm_head"]))
+    scores = grpokern.score(model, *ragged())
+    model.set_adapter("other")
+    with pytest.raises(RuntimeError, match="adapters were switched"):
+        scores.logprobs.sum().backward()
+
+
+def test_generate_works_while_another_thread_scores():
+    model, seen = tiny_model("llama"), []
+
+    def rollout():
+        return grpokern.generate(model, [[1]], max_new_tokens=4, seed=0).completion_ids
+
+    def make_inputs_require_grads(*_):  # the name of a hook that the engine accepts
+        with ThreadPoolExecutor(1) as pool:
+            seen.append(pool.submit(rollout).result())
+
+    model.model.embed_tokens.register_forward_hook(make_inputs_require_grads)
+    grpokern.score(model, [[1]], [[2]])
+    assert seen == [rollout()]

@@ -37,7 +37,7 @@ class Config:
     prompts_per_step: int = _setting(8, "problems in a rollout", least=1)
     group_size: int = _setting(8, "completions sampled for each problem", least=2)
     max_new_tokens: int | None = _setting(None, "longest completion; one that is cut off gets reward 0", least=1)
-    temperature: float = _setting(1.0, "of sampling and of the log-probs that are trained", least=0.001)
+    temperature: float = _setting(1.0, "of sampling and of the log-probs that are trained", least=0.01)
     learning_rate: float | None = _setting(None, "of AdamW", least=0)
     kl_coef: float = _setting(0.0, "weight of a KL penalty towards the starting model", least=0)
     micro_batch_tokens: int = _setting(4096, "tokens in a forward pass; trades memory for speed only", least=1)

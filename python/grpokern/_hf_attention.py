@@ -18,16 +18,13 @@ from grpokern._dualkv import Layout, dualkv_attention
 from grpokern._model import layers_of, unwrap
 
 
-def _attend(layout: Layout, query: Tensor, key: Tensor, value: Tensor, scaling: float | None) -> Tensor:
-    """[1, heads, tokens, head_dim] in, [1, tokens, heads, head_dim] out."""
-    if value.is_cuda and value.dtype == torch.float32:
+def attend(layout: Layout, q: Tensor, k: Tensor, v: Tensor, scaling: float | None) -> Tensor:
+    if v.is_cuda and v.dtype == torch.float32:
         raise UnsupportedError(
             "model: its weights are float32, and attention on a GPU takes bfloat16 or float16. "
             'Call score() under torch.autocast("cuda", torch.bfloat16)'
         )
-    # squeeze, unlike indexing, has a backward that copies nothing.
-    q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    return dualkv_attention(q, k, v, layout, scale=scaling).unsqueeze(0)
+    return dualkv_attention(q, k, v, layout, scale=scaling)
 
 
 class _Router(AttentionInterface):
@@ -44,7 +41,9 @@ class _Router(AttentionInterface):
         def attention(module: nn.Module, *args: Any, grpokern_layout: Layout | None = None, **kwargs: Any) -> Any:
             if grpokern_layout is None:
                 return configured(module, *args, **kwargs)
-            return _attend(grpokern_layout, args[0], args[1], args[2], kwargs.get("scaling")), None
+            # From [1, heads, tokens, head_dim]. squeeze, unlike indexing, has a backward that copies nothing.
+            q, k, v = (x.squeeze(0).transpose(0, 1) for x in args[:3])
+            return attend(grpokern_layout, q, k, v, kwargs.get("scaling")).unsqueeze(0), None
 
         return attention
 

@@ -13,11 +13,12 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 from _grpokern import UnsupportedError
 from grpokern import _engine
 from grpokern._checks import listed
-from grpokern._model import find_decoder, inner_model
+from grpokern._model import check_positions, find_decoder, inner_model
+from grpokern._sharding import agreed
 
 _SIGNATURE = inspect.signature(GenerationMixin.generate)
 _TAKEN = {"self", "inputs", "generation_config", "synced_gpus"}  # ranks never wait for each other in a rollout
-_DERIVED = {"position_ids", "cache_position", "past_key_values"}  # fine only when HF made them itself
+_DERIVED = {"position_ids", "cache_position", "past_key_values", "cache"}  # fine only when HF made them itself
 _PER_STEP_OUTPUTS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
 _RULES = {
     *("RepetitionPenaltyLogitsProcessor", "MinLengthLogitsProcessor", "MinNewTokensLengthLogitsProcessor"),
@@ -82,6 +83,8 @@ class PatchedGenerate:
         model = self.model
         if self.refusal:
             raise UnsupportedError(self.refusal)
+        # PEFT lends the model this method during generate, so it shows a wrapper put on after `patch`.
+        find_decoder(getattr(model.prepare_inputs_for_generation, "__self__", model))
         if self.replaced is not None or type(model).generate is not GenerationMixin.generate:
             raise UnsupportedError("the model has a generate method of its own")
         named = _SIGNATURE.bind(model, *args, **kwargs).arguments
@@ -132,10 +135,11 @@ def _decode(
     if stops and not eos and len(input_ids) > 1:
         raise UnsupportedError("with stop_strings and no EOS, HF goes on past the stop")
 
-    rows = _unpad(
-        input_ids, model_kwargs.get("attention_mask"), model.config, config.repetition_penalty not in (None, 1)
-    )
     sampled, longest = config.do_sample, config.max_length - width
+    with agreed(model):
+        penalised = any(map(_penalises_padding, logits_processor))
+        rows = _unpad(input_ids, model_kwargs.get("attention_mask"), model.config, penalised)
+        check_positions(find_decoder(model), max(len(row.ids) for row in rows) + longest - 1)
     sampling = _engine.check_sampling(
         seed=_draw_seed(model.device) if sampled else 0,
         temperature=_given(config.temperature, 1.0) if sampled else 0.0,
@@ -181,6 +185,11 @@ def _check_resolved(config: Any, rules: list[Any], model_kwargs: dict[str, Any])
     ):
         if model_kwargs[name] is not None:
             raise UnsupportedError(f"the engine doesn't take {name}")
+
+
+def _penalises_padding(rule: Any) -> bool:
+    """Older transformers count the padding as repeated tokens. Newer ones give the rule its length to skip."""
+    return type(rule).__name__ == "RepetitionPenaltyLogitsProcessor" and rule.prompt_ignore_length is None
 
 
 def _unpad(input_ids: torch.Tensor, mask: torch.Tensor | None, config: Any, penalised: bool) -> list[_engine.Prompt]:

@@ -74,11 +74,35 @@ def check_unmodified(decoder: Any) -> None:
     if decoder.config.hidden_act not in ("silu", "swish"):
         raise UnsupportedError(f"model: the activation '{decoder.config.hidden_act}' is not supported, only SiLU")
     for name, module in decoder.named_modules():
-        if (module._forward_hooks or module._forward_pre_hooks) and not all(map(_is_inert, _hooks(module))):
+        if _has_hook(module):
             raise UnsupportedError(f"model: {name or 'it'} has a forward hook, which the engine would skip")
-        # Accelerate replaces the outermost forward only to turn autocast on.
-        if "forward" in module.__dict__ and name and "_orig_mod" not in module._modules:
-            raise UnsupportedError(f"model: the forward of {name} was replaced, and the engine would skip it")
+        if _has_other_forward(module):
+            raise UnsupportedError(
+                f"model: the forward of {name or 'the model'} was replaced, and the engine would skip it"
+            )
+
+
+def is_altered(module: nn.Module) -> bool:
+    """Whether calling it does more than its class's forward."""
+    return _has_hook(module) or _has_other_forward(module)
+
+
+def _has_hook(module: nn.Module) -> bool:
+    hooks = module._forward_hooks, module._forward_pre_hooks
+    return any(hooks) and not all(_is_inert(hook) for table in hooks for hook in table.values())
+
+
+def _has_other_forward(module: nn.Module) -> bool:
+    forward = vars(module).get("forward")
+    if forward is None or "_orig_mod" in module._modules:
+        return False
+    forward = getattr(forward, "grpokern_replaced", forward)  # score() is running in another thread
+    if "_original_forward" in vars(module):  # Accelerate only turns autocast on
+        forward = module._original_forward
+    function = getattr(forward, "__func__", None)
+    # TRL's passes ordinary calls on to the stock one. It takes that one's name, but not its globals.
+    from_trl = getattr(function, "__globals__", {}).get("__name__") == "trl.trainer.utils"
+    return forward is not None and function is not type(module).forward and not from_trl
 
 
 def check_class(module: Any, expected: str, name: str) -> None:
@@ -99,10 +123,6 @@ def check_tensor(tensor: torch.Tensor, name: str) -> None:
         raise UnsupportedError(
             f"model: {name} is on the {tensor.device.type} device, and only cpu and cuda are supported"
         )
-
-
-def _hooks(module: nn.Module) -> list[Any]:
-    return [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
 
 
 def _is_inert(hook: Any) -> bool:

@@ -15,10 +15,12 @@ from grpokern._checks import number
 from grpokern._dualkv import Layout
 from grpokern._head import linear_head, wrapped_head
 from grpokern._hf_attention import packed_call
+from grpokern._hf_layer import lean_call
 from grpokern._model import check_positions, find_decoder, layers_of
 from grpokern._packing import pack, read_rows
 from grpokern._sharding import is_sharded, is_sharding_hook
 
+_COLDEST_GRADIENT = 0.01  # below this, fp32 rounding of logits / temperature swamps the gradient
 _head_lock = threading.Lock()
 # Other threads' calls of the model find no targets here. And torch.compile would fix their size if it
 # reached them through the module.
@@ -50,16 +52,26 @@ def _check_model(decoder: Any, longest: int) -> None:
 
 @contextmanager
 def _scoring_head(
-    head: nn.Module, vocab: int, targets: Tensor, temperature: float, entropy: bool, copies: list[Tensor] | None
+    head: nn.Module,
+    vocab: int,
+    dtype: torch.dtype,
+    targets: Tensor,
+    temperature: float,
+    entropy: bool,
+    copies: list[tuple[Tensor, Tensor]],
 ) -> Iterator[None]:
     """Makes `head` return log-probs, and the entropy below them, in place of logits.
 
-    That keeps the head inside the model's forward pass, where DDP and Accelerate's autocast expect it.
+    That keeps the head inside the model's forward pass, where DDP and Accelerate's autocast expect it. What it returns,
+    and a copy, go into `copies`.
     """
     with _head_lock:
         own_forward, forward = vars(head).get("forward"), head.forward
         kind = type(head).__bases__[-1] if type(head).__name__ == "FSDPLinear" else type(head)
         plain = kind is nn.Linear and own_forward is None
+
+        def adapter_state() -> object:
+            return [str(getattr(head, name, None)) for name in ("active_adapters", "disable_adapters", "merged")]
 
         def scoring_forward(hidden: Tensor) -> Any:
             targets = getattr(_this_thread, "targets", None)
@@ -69,12 +81,12 @@ def _scoring_head(
                 assert isinstance(head, nn.Linear)
                 results = linear_head(hidden.squeeze(0), head.weight, head.bias, targets, temperature)
             else:
-                results = wrapped_head(forward, vocab, hidden.squeeze(0), targets, temperature)
+                results = wrapped_head(forward, adapter_state, vocab, hidden.squeeze(0).to(dtype), targets, temperature)
             stacked = torch.stack(results if entropy else results[:1])
-            if copies is not None:
-                copies.append(stacked.detach())
+            copies.append((stacked, stacked.detach().clone()))
             return stacked
 
+        vars(scoring_forward)["grpokern_replaced"] = own_forward
         vars(head)["forward"], _this_thread.targets = scoring_forward, targets
         try:
             yield
@@ -84,6 +96,13 @@ def _scoring_head(
                 del vars(head)["forward"]
             else:
                 vars(head)["forward"] = own_forward
+
+
+def _is_unchanged(results: Tensor, returned: Tensor, copy: Tensor, *, rounded: bool) -> bool:
+    if results is returned and not results.is_inference() and results._version == 0:
+        return True  # the usual case, with no wait for the device
+    tolerance = 2**-7 if rounded else 0
+    return results.shape == copy.shape and torch.allclose(results.float(), copy, tolerance, 1e-7, equal_nan=True)
 
 
 def score(
@@ -102,6 +121,8 @@ def score(
     the entropy of the distribution that each token was drawn from.
     """
     temperature = number("temperature", temperature, 1e-30, 1e30)  # its inverse fits in fp32
+    if temperature < _COLDEST_GRADIENT and torch.is_grad_enabled():
+        raise UnsupportedError(f"temperature must be at least {_COLDEST_GRADIENT} for a gradient, got {temperature}")
     decoder = find_decoder(model)
     if isinstance(model, nn.DataParallel):
         raise UnsupportedError("model: DataParallel cannot split a packed row. Use DistributedDataParallel")
@@ -114,20 +135,24 @@ def score(
     tokens, positions, predictors, targets, picks, places = (
         torch.from_numpy(x).to(decoder.device, non_blocking=True) for x in arrays
     )
-    unrounded: list[Tensor] | None = [] if is_sharded(model) else None
-    with _scoring_head(decoder.lm_head, vocab, targets, temperature, entropy, unrounded):
+    sharded = is_sharded(model)
+    keywords = packed_call(decoder, Layout(packed.lengths, packed.parents))
+    keywords |= {} if sharded else lean_call(decoder, positions)  # FSDP2 casts each layer's inputs itself
+    copies: list[tuple[Tensor, Tensor]] = []
+    dtype = decoder.model.norm.weight.dtype
+    with _scoring_head(decoder.lm_head, vocab, dtype, targets, temperature, entropy, copies):
         results = model(
             input_ids=tokens[None],
             position_ids=positions[None],
             logits_to_keep=predictors,
             use_cache=False,
             return_dict=True,
-            **packed_call(decoder, Layout(packed.lengths, packed.parents)),
+            **keywords,
         ).logits
-    if results.shape != (1 + bool(entropy), len(targets)):
-        raise UnsupportedError("model: its forward was replaced by one that does not call lm_head")
-    if unrounded:  # FSDP2 may round what a model returns to 16 bits, and its backward hooks hang on that tensor
-        results = unrounded[0] + (results - results.detach())
+    if len(copies) != 1 or not _is_unchanged(results, *copies[0], rounded=sharded):
+        raise UnsupportedError("model: its forward skips lm_head or changes the logits after it, and score() has none")
+    if sharded:  # FSDP2 may round what a model returns to 16 bits, and its backward hooks hang on that tensor
+        results = copies[0][1] + (results - results.detach())
 
     def by_row(values: Tensor) -> Tensor:
         return values.new_zeros(mask.size).index_copy(0, places, values[picks]).view(mask.shape)
