@@ -100,6 +100,8 @@ def test_mixed_precision_does_not_round_the_logprobs(results):
     assert_follows(model, out, dtype=torch.bfloat16)
     for parameter in model.parameters():
         parameter.data = parameter.data.bfloat16()
+    # A hook makes score run HF's own layer code, as it does for a sharded model.
+    model.model.layers[0].mlp.register_forward_hook(lambda *_: None)
     expected = grpokern.score(model, out.prompt_ids, out.completion_ids).logprobs
     expected.sum().backward()
     torch.testing.assert_close(logprobs, expected.detach())
