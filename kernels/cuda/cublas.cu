@@ -73,9 +73,9 @@ gk_status cublas_gemm(gk_context *ctx, const Gemm &g) {
     }
     GK_TRY(check_cublas(ctx, api.set_stream(handle, stream_of(ctx)), "cublasSetStream"));
     GK_TRY(check_cublas(ctx, api.set_workspace(handle, g.workspace, CUBLAS_WORKSPACE_BYTES), "cublasSetWorkspace"));
-    const float alpha = 1, beta = g.accumulate ? 1 : 0;
-    int status = api.gemm(handle, TRANSPOSED, AS_IS, g.n, g.rows, g.k, &alpha, g.weight, type_of(g.dtype), g.k, g.x,
-                          type_of(g.dtype), g.k, &beta, g.out, type_of(g.out_dtype), g.out_stride, COMPUTE_32F,
+
+    int status = api.gemm(handle, TRANSPOSED, AS_IS, g.n, g.rows, g.k, &g.alpha, g.weight, type_of(g.dtype), g.k, g.x,
+                          type_of(g.dtype), g.k, &g.beta, g.out, type_of(g.out_dtype), g.out_stride, COMPUTE_32F,
                           DEFAULT_ALGORITHM);
     return check_cublas(ctx, status, "cublasGemmEx");
 }

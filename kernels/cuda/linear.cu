@@ -9,12 +9,15 @@ namespace {
 
 constexpr int THREADS = 256;
 
-// Starts `out` [rows, width] off as the biases, so that cuBLAS adds them before it rounds.
+// What is added to a product waits in `out`, halved. With beta = 1 cuBLAS may round the product before it adds.
+constexpr float BETA = 2;
+
+// Starts `out` [rows, width] off as the biases.
 template <typename T, typename Out>
 __global__ void __launch_bounds__(THREADS) bias_kernel(Out *out, const gk_linear_params p, int width) {
     int column = blockIdx.x * THREADS + threadIdx.x;
     if (column >= width) return;
-    const auto bias = static_cast<Out>(Column<T>(p, column).offset());
+    const auto bias = static_cast<Out>(Column<T>(p, column).offset() / BETA);
     for (int64_t row = blockIdx.y; row < p.rows; row += gridDim.y) out[row * width + column] = bias;
 }
 
@@ -24,12 +27,12 @@ template <typename T> __global__ void __launch_bounds__(THREADS) swiglu_kernel(T
     out += static_cast<int64_t>(blockIdx.x) * n, both += static_cast<int64_t>(blockIdx.x) * 2 * n;
     wait_previous_kernel();
     if (n % 8 != 0) {
-        for (int i = column; i < min(n, column + 8); i++) out[i] = swiglu(both[i], both[n + i]);
+        for (int i = column; i < min(n, column + 8); i++) out[i] = swiglu<T>(both[i], both[n + i]);
     } else if (column < n) {
         float gate[8], up[8];
         load8(gate, both + column), load8(up, both + n + column);
 #pragma unroll
-        for (int i = 0; i < 8; i++) gate[i] = swiglu(gate[i], up[i]);
+        for (int i = 0; i < 8; i++) gate[i] = swiglu<T>(gate[i], up[i]);
         store8(out + column, gate);
     }
 }
@@ -43,9 +46,10 @@ template <typename T, typename Out> gk_status side_by_side(gk_context *ctx, Out 
     gk_dtype out_dtype = std::is_same_v<Out, float> ? GK_F32 : p.dtype;
     for (int i = 0; i < p.count; out += p.matrices[i++].n) {
         const gk_matrix &m = p.matrices[i];
-        Gemm gemm = {out, p.low, m.adapter, p.scratch, p.rows, m.n, p.rank, width, p.dtype, out_dtype, biased};
+        Gemm gemm = {out,    p.low, m.adapter, p.scratch, p.rows,   m.n,
+                     p.rank, width, p.dtype,   out_dtype, 1 / BETA, biased ? 1.0F : 0.0F};
         if (p.rank > 0) GK_TRY(cublas_gemm(ctx, gemm)); // the small term first, while rounding still keeps it
-        gemm.x = p.x, gemm.weight = m.weight, gemm.k = p.k, gemm.accumulate |= p.rank > 0;
+        gemm.x = p.x, gemm.weight = m.weight, gemm.k = p.k, gemm.alpha = 1, gemm.beta = biased || p.rank > 0 ? BETA : 0;
         GK_TRY(cublas_gemm(ctx, gemm));
     }
     return GK_OK;

@@ -27,7 +27,11 @@ template <typename T> struct Column {
     __device__ __forceinline__ float offset() const { return bias ? static_cast<float>(*bias) : 0.0F; }
 };
 
-__device__ __forceinline__ float swiglu(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
+// Rounds where the trainer's MLP does, so that the two err alike and their log-probs stay close.
+template <typename T> __device__ __forceinline__ float swiglu(float gate, float up) {
+    float2 inputs = unpack2<T>(pack2<T>(gate, up));
+    return static_cast<float>(static_cast<T>(__fdividef(inputs.x, 1 + __expf(-inputs.x)))) * inputs.y;
+}
 
 // Runs the product in one launch of our own kernel, if it is small enough for that to beat cuBLAS.
 gk_status try_small_linear(gk_context *ctx, const gk_linear_params &p, bool *done);

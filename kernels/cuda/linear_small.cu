@@ -142,7 +142,7 @@ __global__ void __launch_bounds__(Shape::THREADS) small_linear_kernel(const gk_l
         float2 y = pair_at(row, column);
         if (gated) {
             float2 up = pair_at(row, column + COLUMNS / 2);
-            y = make_float2(swiglu(y.x, up.x), swiglu(y.y, up.y));
+            y = make_float2(swiglu<T>(y.x, up.x), swiglu<T>(y.y, up.y));
         }
         T *to = static_cast<T *>(p.out) + static_cast<int64_t>(first_row + row) * width + first_column + column;
         *reinterpret_cast<uint32_t *>(to) = pack2<T>(y.x, y.y);
