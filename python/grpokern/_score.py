@@ -77,6 +77,8 @@ def _scoring_head(
             targets = getattr(_this_thread, "targets", None)
             if targets is None:
                 return forward(hidden)
+            if not torch.compiler.is_compiling():
+                torch.clear_autocast_cache()  # the layers' 16-bit weights would sit under the head's peak
             if plain:
                 assert isinstance(head, nn.Linear)
                 results = linear_head(hidden.squeeze(0), head.weight, head.bias, targets, temperature)
