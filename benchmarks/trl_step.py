@@ -22,6 +22,7 @@ import trl
 from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
+from transformers.generation.continuous_batching.cache import PagedAttentionCache
 from trl.trainer.grpo_config import GRPOConfig
 from trl.trainer.grpo_trainer import GRPOTrainer
 
@@ -29,21 +30,34 @@ import grpokern
 from shapes import SHAPES, build, config_of
 
 GPU = torch.cuda.is_available()
-STEPS = {"patched": 6, "stock": 3, "batching": 2}
+STEPS = {"patched": 6, "stock": 3, "batching": 3}
 
 
 def batching_settings(args: argparse.Namespace) -> dict[str, Any]:
-    """CUDA graphs, which are off by default without FlashAttention, and a cache sized to the work."""
+    """The fastest of three settings tried: CUDA graphs, few of them, and a cache sized to the work."""
     rows = args.prompts * args.samples
     settings = {
         "use_cuda_graph": GPU,
-        "block_size": 128,
-        "num_blocks": rows * ((args.prompt_length + args.new_tokens) // 128 + 2),
-        "max_batch_tokens": 2048,
+        "use_async_batching": GPU,
+        "block_size": 32,
+        "num_blocks": rows * ((args.prompt_length + args.new_tokens) // 32 + 2),
+        "max_batch_tokens": 1024,
         "q_padding_interval_size": rows,
-        "kv_padding_interval_size": 4096,
+        "kv_padding_interval_size": 13000,
     }
     return settings | dict(args.batching)
+
+
+def zero_batching_caches() -> None:
+    """Continuous batching leaves its cache uninitialised, and a masked NaN left there by the update still spreads."""
+    kind: Any = PagedAttentionCache
+    stock = kind.__init__
+
+    def start_zeroed(self: Any, *args: Any, **kwargs: Any) -> None:
+        stock(self, *args, **kwargs)
+        torch._foreach_zero_([*self.key_cache, *self.value_cache])
+
+    kind.__init__ = start_zeroed
 
 
 def make_model(shape: str) -> Any:
@@ -138,6 +152,7 @@ def main() -> None:
     parser.add_argument("--batching", type=json.loads, default={}, help="JSON: changes to ContinuousBatchingConfig")
     args = parser.parse_args()
     print(f"{torch.cuda.get_device_name() if GPU else 'CPU'}, torch {torch.__version__}, TRL {trl.__version__}")
+    zero_batching_caches()
     seconds = {}
     for mode in args.modes:
         with tempfile.TemporaryDirectory() as folder:
