@@ -55,6 +55,7 @@ def peers_us(heads: int, kv_heads: int, size: int, prompts: int, n: int, p: int,
         return rope_store(qkv, cos, sin, k[:, :, -1], v[:, :, -1])
 
     def as_in_hf(k: Tensor, v: Tensor) -> Tensor:
+        q: Tensor
         q, new_k, new_v = qkv[:, :, None].split([heads, kv_heads, kv_heads], 1)
         q, new_k = apply_rotary_pos_emb(q, new_k, whole_cos[:, 0], whole_sin[:, 0])
         k.index_copy_(2, position, new_k)
