@@ -1,15 +1,11 @@
-/* Rounding and growing host arrays, for the whole engine. */
+/* Memory layout and growing host arrays, for the whole engine. */
 #ifndef GK_BASE_H
 #define GK_BASE_H
 
+#include "integers.h"
 #include "kernels.h"
 
 #include <stdlib.h>
-
-static inline int64_t gk_min(int64_t a, int64_t b) { return a < b ? a : b; }
-static inline int64_t gk_max(int64_t a, int64_t b) { return a > b ? a : b; }
-static inline int64_t gk_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-static inline int64_t gk_round_up(int64_t a, int64_t b) { return gk_ceil_div(a, b) * b; }
 
 /* Reserves `bytes` in a block being laid out, and returns their offset. */
 static inline size_t gk_carve(size_t *block_bytes, size_t bytes) {

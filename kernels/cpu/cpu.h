@@ -2,6 +2,7 @@
 #ifndef GK_CPU_H
 #define GK_CPU_H
 
+#include "integers.h"
 #include "kernels.h"
 #include "simd.h"
 
@@ -43,10 +44,6 @@ bool gk_stopped(const gk_worker *worker);
 
 /* to[c][r] = from[r][c]. */
 void gk_transpose(float *to, int64_t to_stride, const float *from, int64_t from_stride, int64_t rows, int64_t columns);
-
-static inline int64_t gk_min(int64_t a, int64_t b) { return a < b ? a : b; }
-static inline int64_t gk_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-static inline int64_t gk_round_up(int64_t a, int64_t b) { return gk_ceil_div(a, b) * b; }
 
 /* The address of an element. Like strchr, it leaves constness to the caller. */
 static inline void *gk_at(const void *array, int64_t index, gk_dtype dtype) {

@@ -50,6 +50,11 @@ def unpatch_model(model: Any) -> None:
             attributes["generate"] = replaced
 
 
+def reason_kind(reason: str) -> str:
+    """Without its numbers, so that one warning serves whatever the lengths."""
+    return "".join(char for char in reason if not char.isdigit())
+
+
 class PatchedGenerate:
     """Stands in for one model's `generate`. A copy or a pickle of the model gets its own."""
 
@@ -73,7 +78,7 @@ class PatchedGenerate:
             if self.strict:
                 raise
             reason = str(error)
-        kind = "".join(char for char in reason if not char.isdigit())  # one warning, whatever the lengths
+        kind = reason_kind(reason)
         if kind not in self.warned:
             self.warned.add(kind)
             warnings.warn(f"grpokern: using stock generate, because of this: {reason}", stacklevel=2)

@@ -105,10 +105,14 @@ def _has_other_forward(module: nn.Module) -> bool:
     return forward is not None and function is not type(module).forward and not from_trl
 
 
+def own_class(module: Any, name: str) -> type:
+    """Looks through the subclass that FSDP2 makes when it shards a module of the class `name`."""
+    kind: type = type(module)
+    return kind.__bases__[-1] if kind.__name__ == f"FSDP{name}" else kind
+
+
 def check_class(module: Any, expected: str, name: str) -> None:
-    kind = type(module)
-    if kind.__name__ == f"FSDP{expected}":  # FSDP2 makes a subclass of each module that it shards
-        kind = kind.__bases__[-1]
+    kind = own_class(module, expected)
     if kind.__name__ != expected or not kind.__module__.startswith(("torch.nn.modules.", "transformers.models.")):
         found = f"{kind.__module__}.{kind.__name__}"
         raise UnsupportedError(f"model: {name} is a {found}, and the engine only runs a plain {expected} there")

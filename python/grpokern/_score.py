@@ -16,7 +16,7 @@ from grpokern._dualkv import Layout
 from grpokern._head import linear_head, wrapped_head
 from grpokern._hf_attention import packed_call
 from grpokern._hf_layer import lean_call
-from grpokern._model import check_positions, find_decoder, layers_of
+from grpokern._model import check_positions, find_decoder, layers_of, own_class
 from grpokern._packing import pack, read_rows
 from grpokern._sharding import is_sharded, is_sharding_hook
 
@@ -67,8 +67,7 @@ def _scoring_head(
     """
     with _head_lock:
         own_forward, forward = vars(head).get("forward"), head.forward
-        kind = type(head).__bases__[-1] if type(head).__name__ == "FSDPLinear" else type(head)
-        plain = kind is nn.Linear and own_forward is None
+        plain = own_class(head, "Linear") is nn.Linear and own_forward is None
 
         def adapter_state() -> object:
             return [str(getattr(head, name, None)) for name in ("active_adapters", "disable_adapters", "merged")]

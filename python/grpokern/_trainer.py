@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from _grpokern import UnsupportedError
-from grpokern._hf_generate import patch_model, unpatch_model
+from grpokern._hf_generate import patch_model, reason_kind, unpatch_model
 from grpokern._model import find_decoder
 from grpokern._sharding import beneath_fsdp, sharded_units
 from grpokern._trl_groups import Grouper, why_rows_must_stay
@@ -41,7 +41,7 @@ class _Patch:
         message = f"{part} cannot be swapped: {reason}"
         if self.strict:
             raise UnsupportedError(message)
-        kind = "".join(char for char in message if not char.isdigit())  # one warning, whatever the lengths
+        kind = reason_kind(message)
         if kind not in self.left_stock:
             self.left_stock[kind] = message
             warnings.warn(f"grpokern: {part} stay stock, because of this: {reason}", stacklevel=2)
