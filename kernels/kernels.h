@@ -30,6 +30,7 @@ enum {
     GK_BURST = 8,          /* most decode steps between two looks by the host */
     GK_TILE_QUERIES = 64,  /* most queries in one decode attention item */
     GK_MAX_HEAD_DIM = 256, /* on the CPU; a GPU takes 64 and 128 */
+    GK_SUM_TILE = 128,     /* logits in one gk_tile_sum */
     GK_CUDA_ALIGN = 16,    /* bytes, for pointers and row strides */
 };
 
@@ -41,6 +42,12 @@ enum {
 
 static inline size_t gk_dtype_size(gk_dtype dtype) { return dtype == GK_F32 ? 4 : 2; }
 
+/* What a profiler hears while a decode step is issued: an op as it begins, then each kernel that it launches. */
+typedef struct {
+    const char *op, *kernel;        /* one of the two is NULL */
+    int32_t registers, local_bytes; /* of a thread; -1 for a library's kernels */
+} gk_event;
+
 /* Where one call runs. It belongs to one thread, so back ends share nothing between calls. */
 typedef struct gk_context {
     const struct gk_backend *backend;
@@ -50,6 +57,7 @@ typedef struct gk_context {
     bool portable; /* use the sm_80 kernels on any GPU */
     /* May be NULL. Cheap, and only for the calling thread. Once true it stays true. */
     bool (*interrupted)(void *user);
+    void (*observe)(void *user, const gk_event *event); /* may be NULL */
     void *user;
 
     /* Set by the back end. */
@@ -99,6 +107,12 @@ typedef enum {
     GK_LINEAR_SWIGLU, /* out [rows, n] = silu(first product) * second product */
     GK_LINEAR_LOGITS, /* out [rows, n] in fp32, from one matrix */
 } gk_linear_kind;
+
+/* GK_SUM_TILE adjacent logits of a row, or those left at its end. NaN or +inf among them makes `total` NaN. */
+typedef struct {
+    float top;   /* the largest */
+    float total; /* the sum of exp((logit - top) * gk_inv_temperature); 0 if all are -inf */
+} gk_tile_sum;
 
 /* Products x W^T + low adapter^T + bias with one to three matrices, each read where it lies. */
 typedef struct {
@@ -197,13 +211,14 @@ typedef struct {
 /* Draws a token for each live row and advances the row with gk_advance_row. A row whose logits hold
  * NaN or +inf, or leave nothing to draw, only gets the state GK_ROW_NOT_FINITE. */
 typedef struct {
-    gk_row *rows;        /* [row_count] */
-    gk_draw *draws;      /* [row_count, GK_BURST]: a ring indexed by `own` */
-    uint32_t *seen;      /* [seats, (vocab + 31) / 32]: a bit per token; NULL with no penalty */
-    const float *logits; /* [row_count, vocab] */
-    const int32_t *eos;  /* [eos_count] */
-    void *scratch;       /* sample_scratch(row_count, vocab) bytes, aligned to 256 */
-    uint32_t *tickets;   /* [row_count]: zero before and after */
+    gk_row *rows;                 /* [row_count] */
+    gk_draw *draws;               /* [row_count, GK_BURST]: a ring indexed by `own` */
+    uint32_t *seen;               /* [seats, (vocab + 31) / 32]: a bit per token; NULL with no penalty */
+    const float *logits;          /* [row_count, vocab] */
+    const gk_tile_sum *tile_sums; /* [row_count, ceil(vocab / GK_SUM_TILE)], if the LM head made them, or NULL */
+    const int32_t *eos;           /* [eos_count] */
+    void *scratch;                /* sample_scratch(row_count, vocab) bytes, aligned to 256 */
+    uint32_t *tickets;            /* [row_count]: zero before and after */
     int32_t row_count, vocab, eos_count;
     gk_sampling sampling;
 } gk_sample_params;

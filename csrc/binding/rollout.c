@@ -10,7 +10,7 @@ static const double LOOK_SECONDS = 0.05; /* between checks for Ctrl-C: taking th
 
 typedef struct {
     gk_call *call;
-    PyObject *allocate, *progress;
+    PyObject *allocate, *progress, *observer;
     const gk_rollout_stats *stats;
     double next_look;
     bool raised;
@@ -35,6 +35,17 @@ static bool interrupted(void *user) {
     PyGILState_Release(gil);
     h->next_look = now() + LOOK_SECONDS;
     return h->raised;
+}
+
+static void observe(void *user, const gk_event *event) {
+    hooks *h = user;
+    if (h->raised) return;
+    PyGILState_STATE gil = PyGILState_Ensure();
+    PyObject *result =
+        PyObject_CallFunction(h->observer, "zzii", event->op, event->kernel, event->registers, event->local_bytes);
+    h->raised = !result;
+    Py_XDECREF(result);
+    PyGILState_Release(gil);
 }
 
 /* The Python allocator returns None when it is out of memory. */
@@ -141,10 +152,10 @@ static PyObject *rollout(PyObject *module, PyObject *args) {
     unsigned long long seed;
     Py_ssize_t cache_bytes;
     int cache_fixed;
-    if (!PyArg_ParseTuple(args, "OOOO(Kfifffii)OOOnpOOO:rollout", &weights, &prompt_lists, &paddings, &counts, &seed,
+    if (!PyArg_ParseTuple(args, "OOOO(Kfifffii)OOOnpOOOO:rollout", &weights, &prompt_lists, &paddings, &counts, &seed,
                           &s->temperature, &s->top_k, &s->top_p, &s->min_p, &s->repetition_penalty, &s->min_new_tokens,
                           &s->max_new_tokens, &eos, &stops, &spellings, &cache_bytes, &cache_fixed, &h.allocate,
-                          &h.progress, &queue)) {
+                          &h.progress, &h.observer, &queue)) {
         return NULL;
     }
     if (!in_range(s) || cache_bytes < 0) return PyErr_Format(PyExc_ValueError, "sampling: a value is out of range");
@@ -166,6 +177,7 @@ static PyObject *rollout(PyObject *module, PyObject *args) {
 
     h.call = &call;
     call.ctx.interrupted = interrupted, call.ctx.user = &h;
+    if (h.observer != Py_None) call.ctx.observe = observe;
     if (gk_call_open(&call, queue)) gk_check_heads(&call, model.q_heads, model.kv_heads, model.head_dim);
     GK_RUN(&call, gk_rollout(&call.ctx, &model, &request, (gk_allocator){allocate, release, &h}, &stats));
     PyObject *result = call.failed ? NULL : results(&request, &stats);
@@ -180,8 +192,7 @@ static PyObject *rollout(PyObject *module, PyObject *args) {
 static PyMethodDef functions[] = {
     {"rollout", rollout, METH_VARARGS,
      "rollout(weights, prompts, paddings, counts, sampling, eos, stops, spellings, cache_bytes, cache_fixed, allocate, "
-     "progress, "
-     "queue, /)\n--\n\nGenerates counts[i] samples of each prompt."},
+     "progress, observer, queue, /)\n--\n\nGenerates counts[i] samples of each prompt."},
     {0},
 };
 

@@ -49,7 +49,12 @@ typedef struct {
     const gk_model *model;
     const gk_pass *pass;
     workspace at;
+    bool decode;
 } forward;
+
+static void announce(const forward *f, const char *op) {
+    if (f->decode && f->ctx->observe) f->ctx->observe(f->ctx->user, &(gk_event){.op = op});
+}
 
 static char *row_of(const forward *f, size_t offset, int64_t row, int64_t width) {
     return f->pass->workspace + offset + (size_t)(row * width) * gk_dtype_size(f->model->dtype);
@@ -76,6 +81,7 @@ static gk_status multiply(const forward *f, void *out, const gk_projection *proj
 /* Adds the last block's result to the residual, if there is one, and norms into `hidden`. */
 static gk_status add_norm(const forward *f, const void *gain, bool add) {
     char *hidden = f->pass->workspace + f->at.hidden;
+    announce(f, "norm");
     return f->ctx->backend->add_norm(f->ctx, &(gk_add_norm_params){
                                                  .out = hidden,
                                                  .residual = (float *)(f->pass->workspace + f->at.residual),
@@ -89,6 +95,7 @@ static gk_status add_norm(const forward *f, const void *gain, bool add) {
 }
 
 static gk_status embed(const forward *f) {
+    announce(f, "embed");
     return f->ctx->backend->embed(f->ctx, &(gk_embed_params){
                                               .out = (float *)(f->pass->workspace + f->at.residual),
                                               .table = f->model->embedding,
@@ -109,6 +116,7 @@ static gk_status before_attention(const forward *f, int32_t index, gk_heads *hea
     const gk_layer *layer = &m->layers[index];
     int64_t stride = qkv_width(m);
     GK_TRY(add_norm(f, layer->attention_gain, index > 0));
+    announce(f, "qkv");
     for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row)) {
         GK_TRY(multiply(f, row_of(f, f->at.qkv, row, stride), &layer->qkv, row_of(f, f->at.hidden, row, m->width),
                         block_at(f, row), GK_LINEAR_CONCAT));
@@ -137,6 +145,7 @@ static gk_status before_attention(const forward *f, int32_t index, gk_heads *hea
 static gk_status after_attention(const forward *f, int32_t index) {
     const gk_model *m = f->model;
     const gk_layer *layer = &m->layers[index];
+    announce(f, "o");
     for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row)) {
         GK_TRY(multiply(f, row_of(f, f->at.hidden, row, m->width), &layer->o,
                         row_of(f, f->at.attended, row, layer->o.k), block_at(f, row), GK_LINEAR_CONCAT));
@@ -144,7 +153,9 @@ static gk_status after_attention(const forward *f, int32_t index) {
     GK_TRY(add_norm(f, layer->mlp_gain, true));
     for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row)) {
         char *hidden = row_of(f, f->at.hidden, row, m->width), *mlp = f->pass->workspace + f->at.mlp;
+        announce(f, "gate_up");
         GK_TRY(multiply(f, mlp, &layer->gate_up, hidden, block_at(f, row), GK_LINEAR_SWIGLU));
+        announce(f, "down");
         GK_TRY(multiply(f, hidden, &layer->down, mlp, block_at(f, row), GK_LINEAR_CONCAT));
     }
     return GK_OK;
@@ -152,7 +163,7 @@ static gk_status after_attention(const forward *f, int32_t index) {
 
 gk_status gk_model_prefill(gk_context *ctx, const gk_model *m, const gk_pass *pass, gk_rope_store_params store,
                            gk_dualkv_params attention) {
-    const forward f = {ctx, m, pass, lay_out(ctx, m, pass->tokens, false)};
+    const forward f = {ctx, m, pass, lay_out(ctx, m, pass->tokens, false), false};
     double queued = 0;
     GK_TRY(embed(&f));
     for (int32_t layer = 0; layer < m->layer_count; layer++) {
@@ -178,11 +189,12 @@ gk_status gk_model_prefill(gk_context *ctx, const gk_model *m, const gk_pass *pa
 
 gk_status gk_model_decode(gk_context *ctx, const gk_model *m, const gk_pass *pass, gk_decode_attention_params attention,
                           gk_sample_params sample) {
-    const forward f = {ctx, m, pass, lay_out(ctx, m, pass->tokens, true)};
+    const forward f = {ctx, m, pass, lay_out(ctx, m, pass->tokens, true), true};
     attention.out = pass->workspace + f.at.attended;
     GK_TRY(embed(&f));
     for (int32_t layer = 0; layer < m->layer_count; layer++) {
         GK_TRY(before_attention(&f, layer, &attention.heads));
+        announce(&f, "attention");
         GK_TRY(ctx->backend->decode_attention(ctx, &attention));
         GK_TRY(after_attention(&f, layer));
     }
@@ -192,11 +204,14 @@ gk_status gk_model_decode(gk_context *ctx, const gk_model *m, const gk_pass *pas
     sample.scratch = pass->workspace + f.at.sampler;
     for (int32_t row = 0; row < pass->tokens; row += sample.row_count) {
         sample.row_count = (int32_t)gk_min(HEAD_ROWS, block_at(&f, row));
+        announce(&f, "head");
         GK_TRY(multiply(&f, pass->workspace + f.at.logits, &m->head, row_of(&f, f.at.hidden, row, m->width),
                         sample.row_count, GK_LINEAR_LOGITS));
+        announce(&f, "sample");
         GK_TRY(ctx->backend->sample(ctx, &sample));
         sample.rows += sample.row_count;
         sample.draws += (int64_t)sample.row_count * GK_BURST;
     }
+    announce(&f, "end");
     return GK_OK;
 }

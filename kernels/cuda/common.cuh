@@ -104,6 +104,12 @@ gk_status launch(gk_context *ctx, void (*kernel)(Params...), const Launch &shape
         auto limit = cudaFuncAttributeMaxDynamicSharedMemorySize;
         GK_TRY(check(ctx, cudaFuncSetAttribute(kernel, limit, static_cast<int>(shape.shared_bytes)), shape.name));
     }
+    if (ctx->observe && ctx->capturing) {
+        cudaFuncAttributes used = {};
+        GK_TRY(check(ctx, cudaFuncGetAttributes(&used, kernel), shape.name));
+        const gk_event event = {nullptr, shape.name, used.numRegs, static_cast<int32_t>(used.localSizeBytes)};
+        ctx->observe(ctx->user, &event);
+    }
     cudaLaunchAttribute early = {};
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     early.val.programmaticStreamSerializationAllowed = 1;

@@ -147,6 +147,7 @@ def rollout(
     cache_fixed: bool,
     allocate: Callable[[int], Tensor | None],
     progress: Callable[[int], object] | None,
+    observer: Callable[[str | None, str | None, int, int], object] | None,
     queue: Queue,
     /,
 ) -> tuple[list[tuple[bytes, bool]], dict[str, int]]:

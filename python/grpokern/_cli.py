@@ -4,10 +4,12 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from importlib.metadata import version
+from pkgutil import iter_modules
 
 import _grpokern
-from grpokern import _cli_train
+import grpokern
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,10 +22,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     add("info", "say which back ends were built and which devices are usable")
     _add_generate_arguments(add("generate", "sample completions of prompts"))
-    _cli_train.add_arguments(add("train", "train a model with Dr. GRPO"))
+    runners = {"info": _info, "generate": _generate}
+    for found in iter_modules(grpokern.__path__):  # each _cli_NAME.py is a command
+        if (name := found.name.removeprefix("_cli_")) != found.name:
+            module = import_module(f"grpokern.{found.name}")
+            module.add_arguments(add(name, module.SUMMARY))
+            runners[name] = module.run
     args = parser.parse_args(argv)
     try:
-        {"info": _info, "generate": _generate, "train": _cli_train.run}[args.command](args)
+        runners[args.command](args)
     except (ValueError, OSError, MemoryError, FloatingPointError) as error:
         print(f"grpokern {args.command}: {error}", file=sys.stderr)
         return 1

@@ -5,6 +5,8 @@ import dataclasses
 
 from grpokern._config import DATA_DEFAULTS, Config, setting_type
 
+SUMMARY = "train a model with Dr. GRPO"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     for setting in dataclasses.fields(Config):

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from itertools import accumulate, chain
 from typing import NamedTuple
@@ -25,6 +26,10 @@ from grpokern._weights import read_weights
 MAX_NEW_TOKENS = 1 << 24  # fp32 positions are exact up to here
 TINY = 1e-30  # it and its inverse fit in fp32
 _DRAW = np.dtype([("token", np.int32), ("logprob", np.float32)])
+
+# Called with (op, kernel, registers, local bytes) while a decode step is issued: see gk_event in kernels.h.
+Observer = Callable[[str | None, str | None, int, int], object]
+observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
 
 class Sampling(NamedTuple):
@@ -123,6 +128,7 @@ def run(
                 kv_cache_bytes is not None,
                 partial(_allocate, device),
                 report,
+                observer.get(),
                 queue,
             )
     place = dict(zip(counts, accumulate(counts.values(), initial=0), strict=False))
