@@ -30,6 +30,12 @@ class Config:
 
     model: str = _setting("Qwen/Qwen2.5-0.5B-Instruct", "hub id or folder of the model to train")
     data: str = _setting("gsm8k", "gsm8k, arithmetic (built in), a JSONL file, or a hub dataset as OWNER/NAME[:CONFIG]")
+    eval_data: str | None = _setting(None, "held-out problems, named like data (default: its test split or a tenth)")
+    prompt_column: str | None = _setting(None, "column of the prompts (default: prompt, question or problem)")
+    answer_column: str | None = _setting(None, "column of the gold answers (default: answer)")
+    system_prompt: str | None = _setting(None, "system message to put before each question")
+    max_prompt_tokens: int | None = _setting(None, "longest prompt allowed (default: the model's context)", least=1)
+    reward: str | None = _setting(None, "reward function as MODULE:FUNCTION (default: grpokern.rewards:math_reward)")
     out: str | None = _setting(None, "folder for the run, new or empty (default: the next of runs/1, runs/2, ...)")
     resume: bool = _setting(False, "continue the run in the output folder from its checkpoint")
     seed: int = _setting(0, "fixes the order of the problems and the sampling", least=0)
