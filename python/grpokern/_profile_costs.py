@@ -1,0 +1,74 @@
+"""The bytes and FLOPs of each op of a decode step, counted from shapes."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from grpokern._weights import Projection, Weights
+
+_FP32 = 4
+# These two follow csrc/engine/batch.c: each row reads a short prompt, and each tile of queries a long one.
+_SHORT_PROMPT = 256
+_TILE_QUERIES = 64
+
+
+@dataclass(frozen=True)
+class Cost:
+    minimum: float = 0  # bytes that any engine must touch: weights, and live KV with a prompt once
+    extra: float = 0  # bytes beyond those: activations, logits and prompts read again
+    flops: float = 0
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(self.minimum + other.minimum, self.extra + other.extra, self.flops + other.flops)
+
+
+def step_costs(weights: Weights, prompt_lengths: Sequence[int], n: int, own: float, norms: int) -> dict[str, Cost]:
+    """For `n` rows of each prompt that hold `own` keys of their own, in a step with `norms` separate norm ops."""
+    rows, size = len(prompt_lengths) * n, weights.embedding.itemsize
+    vocab, width = len(weights.head.matrices[0].weight), weights.embedding.shape[1]
+    residual = rows * width * _FP32
+    attention = _attention(weights, prompt_lengths, n, own)
+    gain = weights.final_gain.nbytes
+
+    costs: dict[str, Cost] = defaultdict(Cost)
+    costs["embed"] = Cost(rows * width * size, residual)
+    costs["norm"] = Cost(norms * gain, norms * 2 * (residual + rows * width * size), norms * 4 * rows * width)
+    for layer in weights.layers:
+        costs["qkv"] += _product(layer.qkv, rows, size)
+        costs["attention"] += attention + Cost(_bytes(layer.q_gain, layer.k_gain))
+        costs["o"] += _product(layer.o, rows, size)
+        costs["gate_up"] += _product(layer.gate_up, rows, size / 2)  # SwiGLU halves the output
+        costs["down"] += _product(layer.down, rows, size)
+    costs["head"] = _product(weights.head, rows, _FP32)
+    costs["sample"] = Cost(0, rows * vocab * _FP32, 4 * rows * vocab)
+    return dict(costs)
+
+
+def _bytes(*tensors: Tensor | None) -> int:
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+
+def _product(projection: Projection, rows: int, output_size: float) -> Cost:
+    """The input is read once and the output written once; what blocks read again comes from L2."""
+    matrices, lowering = projection.matrices, projection.lowering
+    size, inputs = matrices[0].weight.itemsize, matrices[0].weight.shape[1]
+    multiplied = _bytes(lowering, *(m.weight for m in matrices), *(m.adapter for m in matrices))
+    extra = inputs * size + sum(len(m.weight) for m in matrices) * output_size
+    if lowering is not None:
+        extra += (inputs + 2 * len(lowering)) * size
+    return Cost(multiplied + _bytes(*(m.bias for m in matrices)), rows * extra, 2 * rows * multiplied / size)
+
+
+def _attention(weights: Weights, prompt_lengths: Sequence[int], n: int, own: float) -> Cost:
+    head = weights.head_dim * weights.embedding.itemsize
+    key, rows = 2 * weights.kv_heads * head, len(prompt_lengths) * n
+    shared = [length - 1 for length in prompt_lengths]  # a prompt's last token is each row's first own key
+    tiles = -(-n // (_TILE_QUERIES // (weights.q_heads // weights.kv_heads)))
+    again = sum(keys * ((n if keys <= _SHORT_PROMPT else tiles) - 1) for keys in shared)
+    return Cost(
+        minimum=(sum(shared) + rows * own) * key,
+        extra=again * key + rows * (2 * weights.q_heads * head + key),
+        flops=4 * weights.q_heads * weights.head_dim * (n * sum(shared) + rows * own),
+    )
