@@ -1,112 +1,140 @@
-"""Reads problems, and splits them into training and held-out ones."""
+"""Checks rows as problems, and splits them into training and held-out ones."""
 
 import hashlib
 import json
-import re
-from collections.abc import Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from grpokern import _arithmetic
-from grpokern._answers import gold_answer
+from grpokern._answers import gold_answer, is_empty, why_unreadable
+from grpokern._rows import HELD_OUT_SPLITS, PROMPT_NAMES, Columns, Rows, Splits, field, folded, splits_of
+from grpokern._sources import open_source
 
-_PROMPT_COLUMNS = ("prompt", "question", "problem")
-_HELD_OUT_SPLITS = ("test", "validation")
 _HELD_OUT_SHARE = 10  # data with no held-out split gives up at most one prompt in this many
-_HUB_ALIASES = {"gsm8k": "openai/gsm8k:main", "openai/gsm8k": "openai/gsm8k:main"}
 
-Rows = Iterable[tuple[str, Any]]  # each with the words that locate it in a message
+Chat = list[dict[str, Any]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Problem:
-    prompt: str | list[dict[str, Any]]
+    prompt: str | Chat
     is_question: bool  # a text to put to the model as a user's message, rather than one to continue
     columns: dict[str, Any]  # for the reward
     where: str
 
-    def model_input(self, tokenizer: Any) -> Any:
-        if not self.is_question:
-            return self.prompt
-        return [{"role": "user", "content": self.prompt}] if tokenizer.chat_template else f"{self.prompt}\n"
+    def model_input(self, tokenizer: Any, system_prompt: str | None = None) -> str | Chat:
+        chat = self.prompt
+        if isinstance(chat, str):
+            if not tokenizer.chat_template:
+                return (f"{system_prompt}\n\n" if system_prompt else "") + chat + ("\n" if self.is_question else "")
+            if not (self.is_question or system_prompt):
+                return chat
+            chat = [{"role": "user", "content": chat}]
+        if system_prompt and chat[0]["role"] != "system":
+            return [{"role": "system", "content": system_prompt}, *chat]
+        return chat
 
 
-def load_problems(data: str, dataset: Any, held_out: int, *, need_answers: bool) -> tuple[list[Problem], list[Problem]]:
+def load_problems(
+    data: str,
+    dataset: Any,
+    held_out: int,
+    *,
+    need_answers: bool,
+    prompt_column: str | None = None,
+    answer_column: str | None = None,
+    eval_data: str | None = None,
+) -> tuple[list[Problem], list[Problem]]:
     """The training problems and up to `held_out` others, from `dataset` if given, else from `data`."""
-    if dataset is not None:
-        name, (train_rows, test_rows) = "dataset", _splits("dataset", dataset)
-    elif data == "arithmetic":
-        name, (train_rows, test_rows) = data, _splits(data, _arithmetic.problems())
-    else:
-        name, (train_rows, test_rows) = data, _open(data)
-    train = [_problem(where, row, need_answers) for where, row in train_rows]
+    columns = Columns(prompt_column, answer_column, need_answers)
+    name, splits = _open(data, dataset, columns)
+    if "train" not in splits:
+        raise ValueError(f"{name} has no 'train' split, only {list(splits)}")
+    train = _problems(splits["train"], columns)
     if not train:
         raise ValueError(f"{name} has no rows")
-    if test_rows is not None:
-        test = [_problem(where, row, need_answers) for where, row in test_rows]
-        return train, sorted(test, key=_fingerprint)[:held_out]
+    if eval_data is not None:
+        test = _for_evaluation(*_open(eval_data, None, columns), columns)[:held_out]
+        trained = set(map(_fingerprint, train))
+        if seen := [problem.where for problem in test if _fingerprint(problem) in trained]:
+            warnings.warn(f"{len(seen)} prompts of eval_data are also trained on, such as {seen[0]}", stacklevel=2)
+        return train, test
+    if (rows := _held_out_split(splits)) is not None:
+        return train, sorted(_problems(rows, columns), key=_fingerprint)[:held_out]
 
     # By the prompt's hash, so that a repeated prompt is on one side only and row order does not matter.
-    by_prompt = {_fingerprint(problem): problem for problem in train}
+    keys = list(map(_fingerprint, train))
+    by_prompt = dict(zip(keys, train, strict=True))
     chosen = sorted(by_prompt)[: min(held_out, len(by_prompt) // _HELD_OUT_SHARE)]
     excluded = set(chosen)
-    return [problem for problem in train if _fingerprint(problem) not in excluded], [by_prompt[key] for key in chosen]
+    return [p for key, p in zip(keys, train, strict=True) if key not in excluded], [by_prompt[key] for key in chosen]
+
+
+def load_eval_problems(
+    data: str,
+    dataset: Any,
+    limit: int | None,
+    *,
+    need_answers: bool,
+    prompt_column: str | None = None,
+    answer_column: str | None = None,
+) -> list[Problem]:
+    """Up to `limit` problems of the held-out split, or of the only one."""
+    columns = Columns(prompt_column, answer_column, need_answers)
+    return _for_evaluation(*_open(data, dataset, columns), columns)[:limit]
+
+
+def _open(data: str, dataset: Any, columns: Columns) -> tuple[str, Splits]:
+    return (data, open_source(data, columns)) if dataset is None else ("dataset", splits_of("dataset", dataset))
+
+
+def _held_out_split(splits: Splits) -> Rows | None:
+    return next((splits[name] for name in HELD_OUT_SPLITS if name in splits), None)
+
+
+def _for_evaluation(name: str, splits: Splits, columns: Columns) -> list[Problem]:
+    rows = next(iter(splits.values())) if len(splits) == 1 else _held_out_split(splits)
+    if rows is None:
+        raise ValueError(f"{name} has no 'test' or 'validation' split, only {list(splits)}")
+    if not (problems := _problems(rows, columns)):
+        raise ValueError(f"{name} has no rows")
+    return sorted(problems, key=_fingerprint)
 
 
 def _fingerprint(problem: Problem) -> bytes:
     return hashlib.sha256(json.dumps(problem.prompt, sort_keys=True, default=str).encode()).digest()
 
 
-def _open(data: str) -> tuple[Rows, Rows | None]:
-    path = Path(data).expanduser()
-    if data not in _HUB_ALIASES:
-        if path.is_dir():
-            raise ValueError(f"data {data} is a folder: name a JSONL file in it")
-        if path.exists():
-            return _read_jsonl(path), None
-        if path.suffix in (".jsonl", ".json") or not re.fullmatch(r"\w[\w.-]*/[\w.-]+(:.+)?", data):
-            raise FileNotFoundError(f"data {data} is not a file, gsm8k, arithmetic, or a hub dataset as OWNER/NAME")
-
-    import datasets  # slow to import, and needed for the hub alone
-
-    name, _, subset = _HUB_ALIASES.get(data, data).partition(":")
-    try:
-        return _splits(data, datasets.load_dataset(name, subset or None))
-    except OSError as error:
-        raise OSError(f"data {data} is not a local file and could not be loaded from the hub: {error}") from error
+def _problems(rows: Rows, columns: Columns) -> list[Problem]:
+    problems = []
+    for where, row in rows:
+        if not isinstance(row, Mapping):
+            raise ValueError(f"{where}: a row must be an object with named fields, not {type(row).__name__}")
+        name, prompt = _prompt(where, row, columns)
+        others = {key: value for key, value in row.items() if key != "prompt"} | _answer(where, row, columns)
+        problems.append(Problem(prompt, folded(name) != "prompt" and isinstance(prompt, str), others, where))
+    return problems
 
 
-def _read_jsonl(path: Path) -> Iterator[tuple[str, Any]]:
-    try:
-        # Not splitlines(), which also splits at U+2028 inside a string.
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: the text is not UTF-8; save the file as UTF-8") from None
-    for number, text in enumerate(lines, 1):
-        if not text.strip():
-            continue
-        try:
-            yield f"{path}, line {number}", json.loads(text)
-        except json.JSONDecodeError as error:
-            raise ValueError(
-                f"{path}, line {number}, column {error.colno}: {error.msg}; JSONL has one JSON object on each line"
-            ) from None
-
-
-def _splits(name: str, dataset: Any) -> tuple[Rows, Rows | None]:
-    def located(label: str, rows: Any) -> Rows:
-        if isinstance(rows, str) or not (isinstance(rows, Iterable) or hasattr(rows, "__getitem__")):
-            raise TypeError(f"{label} must be a sequence of rows, not {type(rows).__name__}")
-        return ((f"{label}[{index}]", row) for index, row in enumerate(rows))
-
-    if not isinstance(dataset, Mapping):
-        return located(name, dataset), None
-    if "train" not in dataset:
-        raise ValueError(f"{name} has no 'train' split, only {list(dataset)}")
-    held_out = [located(f"{name}[{split!r}]", dataset[split]) for split in _HELD_OUT_SPLITS if split in dataset]
-    return located(f"{name}['train']", dataset["train"]), held_out[0] if held_out else None
+def _prompt(where: str, row: Mapping[str, Any], columns: Columns) -> tuple[str, str | Chat]:
+    # An exact name goes before another spelling of an earlier one.
+    for name in sorted(columns.prompt_names, key=lambda name: name not in row):
+        with suppress(KeyError):
+            if (prompt := field(row, name)) is not None:
+                break
+    else:
+        raise ValueError(f"{where}: {columns.missing_prompt(row)}")
+    prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt  # a DataFrame holds a chat as an array
+    if not (prompt.strip() if isinstance(prompt, str) else _is_chat(prompt)):
+        raise ValueError(
+            f"{where}: {name!r} must be some text or a list of chat messages, each with 'role' and 'content', "
+            f"not {prompt!r:.80}"
+        )
+    if name not in PROMPT_NAMES and not isinstance(prompt, str) and prompt[-1]["role"] == "assistant":
+        raise ValueError(f"{where}: {name!r} ends with the assistant's reply, which would show the model its answer")
+    return name, prompt
 
 
 def _is_chat(value: object) -> bool:
@@ -114,21 +142,19 @@ def _is_chat(value: object) -> bool:
     return bool(messages) and all(isinstance(m, Mapping) and {"role", "content"} <= m.keys() for m in messages)
 
 
-def _problem(where: str, row: object, need_answers: bool) -> Problem:
-    if not isinstance(row, Mapping):
-        raise ValueError(f"{where}: a row must be an object with named fields, not {type(row).__name__}")
-    column = next((name for name in _PROMPT_COLUMNS if row.get(name) is not None), None)
-    if column is None:
-        raise ValueError(f"{where}: no value for 'prompt', 'question' or 'problem' among the fields {list(row)}")
-    prompt = row[column]
-    if not (prompt.strip() if isinstance(prompt, str) else _is_chat(prompt)):
-        raise ValueError(f"{where}: {column!r} must be some text or a list of chat messages, not {prompt!r:.80}")
-    if need_answers and "answer" not in row:
-        raise ValueError(f"{where}: no 'answer' among the fields {list(row)}")
-    if need_answers and gold_answer(row["answer"]) is None:
+def _answer(where: str, row: Mapping[str, Any], columns: Columns) -> dict[str, Any]:
+    """The gold answer under the name that rewards know it by. A user's own reward may need none, or no number."""
+    name, required = columns.answer_name, columns.need_answers or columns.answer is not None
+    try:
+        answer = field(row, name)
+    except KeyError:
+        if not required:
+            return {}
         raise ValueError(
-            f"{where}: 'answer' must be a number, or mark one with #### or \\boxed{{}}, "
-            f"but ends with {str(row['answer'])[-60:]!r}"
-        )
-    columns = {name: value for name, value in row.items() if name != "prompt"}
-    return Problem(prompt, column != "prompt" and isinstance(prompt, str), columns, where)
+            f"{where}: no {name!r} among the fields {list(row)!r:.300}; answer_column names the one to use"
+        ) from None
+    if columns.need_answers and gold_answer(answer) is None:
+        raise ValueError(f"{where}: {name!r} must be a number, but {why_unreadable(answer)}")
+    if required and is_empty(answer):
+        raise ValueError(f"{where}: {name!r} is empty")
+    return {"answer": answer}

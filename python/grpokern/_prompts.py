@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from itertools import dropwhile
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -33,6 +34,15 @@ def _plain(x: Any) -> Any:
     return to_list() if to_list else x
 
 
+def _with_one_bos(ids: list[int], tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """A text may spell out the BOS that its tokenizer adds too, and a chat template may count on it to be added."""
+    bos = tokenizer.bos_token_id
+    # With the empty text alone, an added EOS that is also the BOS would pass.
+    if bos is None or any(tokenizer.encode(text)[:1] != [bos] for text in ("", "a")):
+        return ids
+    return [bos, *dropwhile(lambda token: token == bos, ids)]
+
+
 def _encode(prompt: Any, tokenizer: PreTrainedTokenizerBase | None, name: str) -> list[int]:
     if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
         raise TypeError(f"{name} must be a string, a chat or a list of token ids, got {type(prompt).__name__}")
@@ -41,11 +51,12 @@ def _encode(prompt: Any, tokenizer: PreTrainedTokenizerBase | None, name: str) -
         if tokenizer is None:
             raise ValueError(f"{name} is text, so pass a tokenizer")
         if isinstance(prompt, str):
-            ids = tokenizer.encode(prompt)
+            ids = _with_one_bos(tokenizer.encode(prompt), tokenizer)
         elif not all(isinstance(message, Mapping) and "role" in message for message in prompt):
             raise ValueError(f"{name} is not a chat: each message needs a 'role' and its 'content'")
         else:
             ids = tokenizer.apply_chat_template(list(prompt), add_generation_prompt=True, return_dict=False)
+            ids = _with_one_bos(ids, tokenizer)
     if not ids:
         raise ValueError(f"{name} is empty")
     try:

@@ -1,49 +1,97 @@
 """What a training run asks of the model: each problem's tokens, and the reward for a completion."""
 
 import math
-from collections.abc import Callable, Sequence
+import warnings
+from array import array
 from typing import Any
 
 from grpokern._data import Problem
+from grpokern._grading import Grader, Grades
 from grpokern._prompts import encode_prompts
-from grpokern.rewards import math_reward
+from grpokern._reward import Reward, functions_of
 
-Reward = Callable[..., Sequence[float]]
+__all__ = ["Reward", "Task"]
+
+_NAMED_ROWS = 3  # in a message about many
 
 
 class Task:
     """Encodes every prompt at once, so that a bad one stops the run before its first step."""
 
-    def __init__(self, tokenizer: Any, reward: Reward | None, problems: list[Problem], context: int) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        reward: Reward | None,
+        problems: list[Problem],
+        context: int,
+        *,
+        max_prompt_tokens: int | None = None,
+        system_prompt: str | None = None,
+    ) -> None:
         self.tokenizer = tokenizer
-        self._reward: Reward = math_reward if reward is None else reward
-        self._columns = sorted({name for problem in problems for name in problem.columns})
-        self._ids: dict[str, list[int]] = {}
-        for problem in problems:
-            try:
-                (ids,) = encode_prompts([problem.model_input(tokenizer)], tokenizer)
-            except (TypeError, ValueError) as error:
-                raise ValueError(f"{problem.where}: the prompt cannot be encoded: {error}") from error
-            if len(ids) >= context:
-                raise ValueError(f"{problem.where}: the prompt has {len(ids)} tokens; the model's context is {context}")
-            self._ids[problem.where] = ids
+        self._columns = sorted({name for problem in problems for name in problem.columns if isinstance(name, str)})
+        self._grader = Grader(functions_of(reward), self._columns)
+        self._longest = math.inf if max_prompt_tokens is None else max_prompt_tokens
+        self._ids = {problem: self._encode(problem, system_prompt) for problem in problems}
+        if past := [problem for problem in problems if context <= self._length(problem) <= self._longest]:
+            raise ValueError(
+                f"{past[0].where}: the prompt has {self._length(past[0])} tokens; the model's context is {context}. "
+                f"A max_prompt_tokens below that leaves out such prompts, of which there are {len(past)}"
+            )
+
+    def _encode(self, problem: Problem, system_prompt: str | None) -> "array[int]":
+        if not isinstance(problem.prompt, str) and not self.tokenizer.chat_template:
+            raise ValueError(f"{problem.where}: the prompt is a chat, but the model's tokenizer has no chat template")
+        try:
+            return array("i", encode_prompts([problem.model_input(self.tokenizer, system_prompt)], self.tokenizer)[0])
+        except Exception as error:  # a chat template is a program, and may raise anything
+            raise ValueError(f"{problem.where}: the prompt cannot be encoded: {error}") from error
+
+    def _length(self, problem: Problem) -> int:
+        return len(self._ids[problem])
+
+    def fitting(self, problems: list[Problem]) -> list[Problem]:
+        """Those within `max_prompt_tokens`. A warning names the others."""
+        long = sorted((p for p in problems if self._length(p) > self._longest), key=self._length, reverse=True)
+        if long:
+            named = "; ".join(f"{problem.where} has {self._length(problem)}" for problem in long[:_NAMED_ROWS])
+            fact = f"{len(long)} of {len(problems)} prompts are past max_prompt_tokens = {self._longest}"
+            if len(long) == len(problems):
+                raise ValueError(f"{fact}; the shortest has {self._length(long[-1])} tokens")
+            warnings.warn(f"{fact}, and are left out: {named}", stacklevel=2)
+        return [problem for problem in problems if self._length(problem) <= self._longest]
 
     def prompt_ids(self, problem: Problem) -> list[int]:
-        return self._ids[problem.where]
+        return self._ids[problem].tolist()
 
-    def rewards(self, problems: list[Problem], texts: list[str], completion_ids: list[list[int]]) -> list[float]:
-        """Calls the reward as TRL does, with one item per completion: a chat prompt gets a chat completion."""
-        arguments: dict[str, Any] = {name: [p.columns.get(name) for p in problems] for name in self._columns}
-        arguments["prompts"] = [problem.prompt for problem in problems]
-        arguments["completion_ids"] = [list(ids) for ids in completion_ids]
-        arguments["completions"] = [
+    def grade(
+        self,
+        problems: list[Problem],
+        texts: list[str],
+        completion_ids: list[list[int]],
+        *,
+        step: int = 0,
+        steps: int = 0,
+    ) -> Grades:
+        """Takes one item per completion. As in TRL, a chat prompt gets a chat completion."""
+        lists: dict[str, list[Any]] = {name: [p.columns.get(name) for p in problems] for name in self._columns}
+        lists["prompts"] = [problem.prompt for problem in problems]
+        lists["completion_ids"] = [list(ids) for ids in completion_ids]
+        lists["completions"] = [
             text if isinstance(problem.prompt, str) else [{"role": "assistant", "content": text}]
             for problem, text in zip(problems, texts, strict=True)
         ]
-        values = self._reward(**arguments)
-        if not hasattr(values, "__len__") or len(values) != len(texts):
-            raise ValueError(f"reward must return one number for each of {len(texts)} completions, not {values!r:.80}")
-        for value, problem, text in zip(values, problems, texts, strict=True):
-            if not (hasattr(value, "__float__") and math.isfinite(value)):
-                raise ValueError(f"reward gave {value!r} for {problem.where}, completion {text!r:.200}")
-        return [float(value) for value in values]
+
+        def describe(index: int) -> str:
+            text = texts[index]
+            shown = text if len(text) <= 300 else f"{text[:100]} ... {text[-200:]}"
+            return f"{problems[index].where}, completion {shown!r}"
+
+        return self._grader.grade(lists, describe, step, steps)
+
+    def rewards(self, problems: list[Problem], texts: list[str], completion_ids: list[list[int]]) -> list[float]:
+        values = self.grade(problems, texts, completion_ids).values
+        for value, problem in zip(values, problems, strict=True):
+            if math.isnan(value):
+                raise ValueError(f"reward gave None for {problem.where}")
+        return values

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from grpokern._answers import final_answer, gold_answer
+from grpokern._answers import final_answer, gold_answer, rounds_to
 
 __all__ = ["math_reward"]
 
@@ -28,7 +28,8 @@ def math_reward(
         gold = gold_answer(expected)
         if gold is None:
             raise ValueError(f"answer[{index}] is not a number: {expected!r}")
-        rewards.append(float(final_answer(_text(index, completion)) == gold))
+        value = final_answer(_text(index, completion))
+        rewards.append(float(value == gold or rounds_to(value, expected)))
     return rewards
 
 

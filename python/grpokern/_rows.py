@@ -1,0 +1,76 @@
+"""Rows of data with their places, from objects in memory, and the names of their columns."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+Rows = Iterable[tuple[str, Any]]  # each with the words that locate it in a message
+Splits = dict[str, Rows]
+
+HELD_OUT_SPLITS = ("test", "validation", "valid", "val", "dev", "eval")  # in order of preference
+PROMPT_NAMES = ("prompt", "question", "problem")
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What the user calls the prompt and the gold answer. None stands for the usual names."""
+
+    prompt: str | None
+    answer: str | None
+    need_answers: bool
+
+    @property
+    def prompt_names(self) -> tuple[str, ...]:
+        return PROMPT_NAMES if self.prompt is None else (self.prompt,)
+
+    @property
+    def answer_name(self) -> str:
+        return self.answer or "answer"
+
+    def missing_prompt(self, found: Iterable[object]) -> str:
+        wanted = " or ".join(map(repr, self.prompt_names))
+        return f"no value for {wanted} among the fields {list(found)!r:.300}; prompt_column names the one to use"
+
+
+def folded(name: object) -> str:
+    return str(name).strip().casefold()
+
+
+def field(row: Mapping[Any, Any], name: str) -> Any:
+    """The value under `name`, in any letter case; `a.b` looks inside `a`. Raises KeyError."""
+    if name in row:
+        return row[name]
+    for key, value in row.items():
+        if folded(key) == folded(name):
+            return value
+    outer, dot, inner = name.partition(".")
+    if dot and isinstance(nested := field(row, outer), Mapping):
+        return field(nested, inner)
+    raise KeyError(name)
+
+
+def splits_of(name: str, dataset: Any) -> Splits:
+    """From a table, or a mapping of tables. A single table is the `train` split."""
+    if isinstance(dataset, Mapping) and not _is_columns(dataset):
+        return {split: _rows_of(f"{name}[{split!r}]", table) for split, table in dataset.items()}
+    return {"train": _rows_of(name, dataset)}
+
+
+def _is_columns(table: Mapping[Any, Any]) -> bool:
+    """Whether it maps columns to their values, as `Dataset.to_dict` and `DataFrame.to_json` do."""
+    splits = any(split in table for split in ("train", *HELD_OUT_SPLITS))
+    return not splits and all(isinstance(values, list | Mapping) for values in table.values())
+
+
+def _rows_of(label: str, table: Any) -> Rows:
+    if hasattr(table, "iterrows"):  # a DataFrame
+        table = table.to_dict("records")
+    elif isinstance(table, Mapping):
+        if not _is_columns(table) or len({len(values) for values in table.values()}) > 1:
+            raise ValueError(f"{label} must hold rows, or columns of one length, but has the keys {list(table)!r:.200}")
+        columns = [values.values() if isinstance(values, Mapping) else values for values in table.values()]
+        table = [dict(zip(table, values, strict=True)) for values in zip(*columns, strict=True)]
+    if isinstance(table, str) or not (isinstance(table, Iterable) or hasattr(table, "__getitem__")):
+        raise TypeError(f"{label} must be a sequence of rows, not {type(table).__name__}")
+    for index, row in enumerate(table):
+        yield f"{label}[{index}]", row
