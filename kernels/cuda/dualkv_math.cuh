@@ -143,7 +143,7 @@ struct Keys {
     // Column 0 is query `begin`.
     template <int N> __device__ __forceinline__ void mask(float (&s)[N][4], int begin) const {
         int end = first + static_cast<int>(min(reach[0], reach[1] + 8));
-        if (!__any_sync(ALL_LANES, begin < first + 8 || begin + 8 * N > end)) return;
+        if (!__any_sync(ALL_LANES, begin - 8 < first || begin + 8 * N > end)) return;
         uint32_t distance = begin + lane_column() - first; // wraps for a query before the key
 #pragma unroll
         for (int i = 0; i < 4 * N; i++) {

@@ -133,10 +133,9 @@ __global__ void __launch_bounds__(THREADS, 1) sweep_kernel(const gk_dualkv_param
             for (int inner = 0; inner < PASS / 16; inner++) add_times<T, 1>(&dk, &a[inner], q, inner);
         }
 
-        uint32_t *added = plan.added.data + step.index(plan);
         if (DETERMINISTIC && threadIdx.x == 0) {
             uint32_t turn = plan.turns.data[sweep.turns + step.block - sweep.first_block];
-            while (*static_cast<volatile uint32_t *>(added) != turn) continue;
+            while (*static_cast<volatile uint32_t *>(&plan.added.data[step.index(plan)]) != turn) continue;
             __threadfence();
         }
         __syncthreads(); // dS is whole, and every warp is done with dO
@@ -147,11 +146,12 @@ __global__ void __launch_bounds__(THREADS, 1) sweep_kernel(const gk_dualkv_param
         __syncthreads(); // the next step's tiles have arrived, and every warp is done with dS
         if (DETERMINISTIC && threadIdx.x == 0) {
             __threadfence(); // after the barrier, this orders the whole block's additions
-            atomicAdd(added, 1U);
+            atomicAdd(&plan.added.data[step.index(plan)], 1U);
         }
         step = next;
     }
-    keys.store<T>(p, plan, sweep, dk, dv);
+    // Found again, or the loop would have to carry the row offsets that load_values worked out.
+    Keys(plan, sweep.key_tile, warp).store<T>(p, plan, sweep, dk, dv);
 }
 
 } // namespace
