@@ -3,10 +3,10 @@
  * 1. A token's score is its logit after the repetition penalty and the ban on an early EOS.
  * 2. Top-k, top-p and min-p each keep the tokens up to some depth below the best score (gk_depth).
  *    Ties stay. Top-p weighs only what top-k kept.
- * 3. A two-level Gumbel-max draw: a chunk of GK_CHUNK tokens wins by its kept mass,
- *    log(sum exp((score - best) / temperature)) + noise, then a token wins inside it by
- *    (score - best) / temperature + noise. This is exact, and needs noise for one chunk only.
- *    Greedy takes the first best score. */
+ * 3. A draw inverts two running sums of exp(score / temperature), in token order: one finds a tile of
+ *    GK_SUM_TILE tokens, and one a token in it. Greedy takes the first best score.
+ * 4. Top-p without top-k first makes GK_PROPOSALS draws among all tokens, and takes the first that is kept.
+ *    Only if none is does it draw among the kept. This is exact, and a GPU then seldom needs the depth. */
 #ifndef GK_SAMPLING_H
 #define GK_SAMPLING_H
 
@@ -20,12 +20,16 @@
 #define GK_RULE static inline
 #endif
 
-enum { GK_CHUNK = 4096 };
-typedef enum { GK_NOISE_CHUNK, GK_NOISE_TOKEN } gk_noise_level;
+enum { GK_PROPOSALS = 4 }; /* at top-p 0.95, all of them fail once in 160,000 tokens */
 
-/* Philox-4x32-10 (Salmon et al., 2011): 32 bits for each of the indices 4 * quad ... 4 * quad + 3. */
-GK_RULE void gk_noise(uint32_t bits[4], uint64_t seed, const gk_row *row, gk_noise_level level, uint32_t quad) {
-    uint32_t a = quad, b = (uint32_t)level, c = (uint32_t)row->own, d = (uint32_t)row->id;
+/* Two uniform fractions of 2^64. */
+typedef struct {
+    uint64_t tile, token;
+} gk_noise;
+
+/* Philox-4x32-10 (Salmon et al., 2011). Draw 0 is among the kept tokens, and the proposals count from 1. */
+GK_RULE gk_noise gk_noise_of(uint64_t seed, const gk_row *row, uint32_t draw) {
+    uint32_t a = draw, b = 0, c = (uint32_t)row->own, d = (uint32_t)row->id;
     uint32_t key0 = (uint32_t)seed, key1 = (uint32_t)(seed >> 32);
     for (int round = 0; round < 10; round++, key0 += 0x9E3779B9U, key1 += 0xBB67AE85U) {
         uint64_t left = (uint64_t)a * 0xD2511F53U, right = (uint64_t)c * 0xCD9E8D57U;
@@ -34,14 +38,12 @@ GK_RULE void gk_noise(uint32_t bits[4], uint64_t seed, const gk_row *row, gk_noi
         c = (uint32_t)(left >> 32) ^ d ^ key1;
         d = (uint32_t)left;
     }
-    bits[0] = a, bits[1] = b, bits[2] = c, bits[3] = d;
+    gk_noise noise = {(uint64_t)a << 32 | b, (uint64_t)c << 32 | d};
+    return noise;
 }
 
-/* Small `bits` give the large values, where fp32 is dense, so all 32 bits reach the tail. */
-GK_RULE float gk_gumbel(uint32_t bits) {
-    float uniform = fminf(((float)bits + 0.5F) * 0x1p-32F, 1.0F - 0x1p-24F);
-    return -logf(-log1pf(-uniform));
-}
+/* A draw takes the first index at which the running sum is above this. */
+GK_RULE uint64_t gk_share(uint64_t total, uint64_t fraction) { return (uint64_t)((__uint128_t)total * fraction >> 64); }
 
 GK_RULE float gk_inv_temperature(const gk_sampling *s) { return s->temperature > 0 ? 1.0F / s->temperature : 1.0F; }
 
@@ -49,48 +51,51 @@ GK_RULE bool gk_truncates(const gk_sampling *s) {
     return s->temperature > 0 && (s->top_k > 0 || s->top_p < 1 || s->min_p > 0);
 }
 
-GK_RULE bool gk_is_eos(const gk_sample_params *p, int32_t token) {
-    bool found = false;
-    for (int32_t i = 0; i < p->eos_count; i++) found |= p->eos[i] == token;
-    return found;
+GK_RULE bool gk_proposes(const gk_sampling *s) { return s->temperature > 0 && s->top_k == 0 && s->top_p < 1; }
+
+/* A bit for each token that the row has seen, or NULL with no penalty. */
+GK_RULE uint32_t *gk_seen(const gk_sample_params *p, const gk_row *row) {
+    return p->seen ? p->seen + (int64_t)row->seat * ((p->vocab + 31) / 32) : NULL;
 }
 
-GK_RULE uint32_t *gk_seen_word(const gk_sample_params *p, const gk_row *row, int32_t token) {
-    return p->seen + (int64_t)row->seat * ((p->vocab + 31) / 32) + token / 32;
+/* How many of the EOS tokens the row may not draw yet: all or none. */
+GK_RULE int32_t gk_banned(const gk_sample_params *p, const gk_row *row) {
+    return row->own < p->sampling.min_new_tokens ? p->eos_count : 0;
 }
 
-/* False when every score of this row is just its logit. */
-GK_RULE bool gk_rescored(const gk_sample_params *p, const gk_row *row) {
-    return p->seen || (row->own < p->sampling.min_new_tokens && p->eos_count > 0);
+/* The score of a token that the row has seen. */
+GK_RULE float gk_penalized(const gk_sampling *s, float logit) {
+    return logit < 0 ? logit * s->repetition_penalty : logit / s->repetition_penalty;
 }
 
-GK_RULE float gk_score(const gk_sample_params *p, const gk_row *row, int32_t token, float logit) {
-    float penalty = p->sampling.repetition_penalty;
-    if (row->own < p->sampling.min_new_tokens && gk_is_eos(p, token)) return -INFINITY;
-    if (p->seen && (*gk_seen_word(p, row, token) >> (token % 32) & 1))
-        return logit < 0 ? logit * penalty : logit / penalty;
-    return logit;
-}
-
-/* `nats` below the best score, in fixed point. Past 64 nats the noise can't lift a token anyway. */
+/* `nats` below the best score, in fixed point. Past 64 nats a token has no mass anyway. */
 GK_RULE uint32_t gk_depth(float nats) { return nats < 64.0F ? (uint32_t)(nats * 0x1p26F) : UINT32_MAX; }
 
-/* The weight that top-p adds up. Integers, so that the order of the sum doesn't matter. */
-GK_RULE uint64_t gk_mass(float nats) { return (uint64_t)(expf(-nats) * 0x1p40F); }
+/* The least nats of a depth that gk_depth gave. */
+GK_RULE float gk_nats_at(uint32_t depth) { return (float)depth * 0x1p-26F; }
 
-GK_RULE void gk_advance_row(const gk_sample_params *p, int32_t index, int32_t token, float logprob) {
-    gk_row *row = &p->rows[index];
-    gk_draw *draw = &p->draws[(int64_t)index * GK_BURST + row->own % GK_BURST];
-    draw->token = token;
-    draw->logprob = logprob;
-    if (p->seen) *gk_seen_word(p, row, token) |= 1U << (token % 32);
-    row->token = token;
-    row->own++;
-    if (gk_is_eos(p, token)) {
-        row->state = GK_ROW_EOS;
-    } else if (row->own >= p->sampling.max_new_tokens) {
-        row->state = GK_ROW_FULL;
+GK_RULE uint32_t gk_min_p_depth(const gk_sampling *s) { return s->min_p > 0 ? gk_depth(-logf(s->min_p)) : UINT32_MAX; }
+
+/* A sum of exp(-nats) in fixed point, where the order of further sums doesn't matter and a long tail isn't lost. */
+GK_RULE uint64_t gk_mass(float weight) { return (uint64_t)(weight * 0x1p40F); }
+
+/* Top-p keeps a token if those above it weigh less than this. */
+GK_RULE uint64_t gk_nucleus(const gk_sampling *s, uint64_t total) {
+    return (uint64_t)fmax(ceil((double)total * s->top_p), 1.0);
+}
+
+/* `row` is the caller's copy of row `index`. */
+GK_RULE void gk_advance_row(const gk_sample_params *p, int32_t index, gk_row row, gk_draw draw, bool is_eos) {
+    p->draws[(int64_t)index * GK_BURST + row.own % GK_BURST] = draw;
+    if (p->seen) gk_seen(p, &row)[draw.token / 32] |= 1U << (draw.token % 32);
+    row.token = draw.token;
+    row.own++;
+    if (is_eos) {
+        row.state = GK_ROW_EOS;
+    } else if (row.own >= p->sampling.max_new_tokens) {
+        row.state = GK_ROW_FULL;
     }
+    p->rows[index] = row;
 }
 
 #endif

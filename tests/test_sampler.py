@@ -3,12 +3,18 @@
 import pytest
 import torch
 from scipy.stats import chisquare
-from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 import grpokern
 from models import tiny_model
 
-VOCAB = 9001  # three of the sampler's chunks, the last one ragged
+VOCAB = 9001  # 71 of the sampler's tiles, the last one ragged
 
 
 def fixed_model(target, logits):
@@ -145,3 +151,47 @@ def test_a_seed_means_the_same_on_each_back_end(gpu):
     cpu = gpu._replace(device=torch.device("cpu"), dtype=torch.float32)
     ours, theirs = (draw(fixed_model(target, logits)[0], 32, 16, top_p=0.9)[0] for target in (gpu, cpu))
     assert (ours == theirs).float().mean() > 0.99
+
+
+# At top-p 0.15 half of the draws fail every proposal. Top-k 100 is more than there are tiles.
+TRUNCATIONS = [
+    {},
+    {"top_p": 0.15},
+    {"top_p": 0.6, "min_p": 0.3},
+    {"top_p": 0.2, "min_p": 0.01},
+    {"top_k": 20, "top_p": 0.8},
+    {"top_k": 100},
+]
+
+
+@pytest.mark.parametrize("options", TRUNCATIONS, ids=str)
+def test_truncation_follows_the_penalty_and_the_ban(backend, options):
+    model, logits = fixed_model(backend, torch.randn(VOCAB - 1))
+    likely = logits.topk(60).indices
+    seen, eos = torch.cat([likely[::3], torch.arange(120, 140)]), likely[[1, 3, 4]]
+    out = grpokern.generate(
+        model,
+        [seen.tolist()],
+        n=4096,
+        max_new_tokens=1,
+        min_new_tokens=1,
+        eos_token_id=eos.tolist(),
+        repetition_penalty=1.2,
+        seed=5,
+        **options,
+    )
+    scores = RepetitionPenaltyLogitsProcessor(1.2)(seen[None], logits[None])[0].index_fill(0, eos, -torch.inf)
+    tokens = torch.tensor(out.completion_ids)
+    assert_distribution(tokens, hf_probabilities(scores, **options))
+    torch.testing.assert_close(out.logprobs.cpu(), logits.log_softmax(-1)[tokens])
+
+
+@pytest.mark.parametrize("options", TRUNCATIONS, ids=str)
+@pytest.mark.parametrize("deviation", [0.6, 3.0])
+def test_the_back_ends_agree_on_a_large_vocabulary(gpu, deviation, options):
+    logits = (deviation * torch.randn(151_936)).to(gpu.dtype).float()
+    cpu = gpu._replace(device=torch.device("cpu"), dtype=torch.float32)
+    ours, theirs = (
+        draw(fixed_model(target, logits)[0], 16, 8, repetition_penalty=1.1, **options)[0] for target in (gpu, cpu)
+    )
+    assert (ours == theirs).float().mean() > 0.98
