@@ -56,3 +56,20 @@ def gsm8k():
     if not folder.is_dir():
         pytest.skip("GSM8K is not in ../shared/data/gsm8k")
     return folder
+
+
+@pytest.fixture(scope="session")
+def start(tmp_path_factory):
+    """The folder of a tiny model and its tokenizer, for training runs."""
+    from runs import save_start
+
+    return save_start(tmp_path_factory.mktemp("start"))
+
+
+@pytest.fixture
+def config(start, tmp_path, monkeypatch):
+    """A run of two small steps. It draws no plot, which would take most of its time."""
+    from runs import small_config
+
+    monkeypatch.setattr("grpokern._checkpoint.draw", lambda *_: None)
+    return small_config(start, tmp_path / "run")

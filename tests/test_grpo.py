@@ -1,5 +1,4 @@
 import argparse
-import copy
 import json
 import subprocess
 import sys
@@ -7,118 +6,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from tokenizers.pre_tokenizers import ByteLevel
-from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Tokenizer
+from transformers import AutoTokenizer
 
 from grpokern import _cli_train, grpo
-from models import hf_logprobs, random_prompts, tiny_model
-
-ROWS = [{"prompt": f"Say {index}:", "answer": index} for index in range(40)]
-STOPS = list(range(0, 257, 3))  # many EOS ids, so that random completions end
-
-
-def save_start(folder, target=None):
-    pieces = ["<|endoftext|>", *sorted(ByteLevel.alphabet())]
-    Qwen2Tokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, merges=[]).save_pretrained(folder)
-    model = tiny_model("qwen2", target, vocab_size=len(pieces), eos_token_id=STOPS, max_position_embeddings=64)
-    model.save_pretrained(folder)
-    return str(folder)
-
-
-@pytest.fixture(scope="module")
-def start(tmp_path_factory):
-    return save_start(tmp_path_factory.mktemp("start"))
-
-
-@pytest.fixture
-def config(start, tmp_path):
-    sizes = {"steps": 2, "prompts_per_step": 3, "group_size": 4, "max_new_tokens": 8}
-    return grpo.Config(model=start, out=tmp_path / "run", learning_rate=1e-3, device="cpu", **sizes)
-
-
-def low_token(completion_ids, **_):
-    return [float(ids[0] < 64) for ids in completion_ids]
-
-
-def records(folder, name="metrics"):
-    rows = map(json.loads, (folder / f"{name}.jsonl").read_text().splitlines())
-    return [{key: value for key, value in row.items() if not key.endswith("seconds")} for row in rows]
-
-
-def weights(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).state_dict()
-
-
-def random_batch(model, rewards):
-    rewards = torch.tensor(rewards, dtype=torch.float64)
-    n = rewards.shape[1]
-    prompts = [prompt for prompt in random_prompts(*range(3, 3 + len(rewards))) for _ in range(n)]
-    completions = random_prompts(*torch.randint(1, 9, (len(prompts),)).tolist())
-    logprobs = hf_logprobs(model, prompts, completions).split([len(row) for row in completions])
-    padded = torch.nn.utils.rnn.pad_sequence(logprobs, batch_first=True)
-    return grpo._Batch(prompts, completions, padded, rewards, [False] * len(prompts))
-
-
-@pytest.mark.parametrize("kl_coef", [0, 0.3])
-@pytest.mark.parametrize("budget", [1, 17, 60, 4096])
-def test_gradient_is_dr_grpos_however_it_is_cut(budget, kl_coef):
-    model = tiny_model("qwen2")
-    reference = copy.deepcopy(model)
-    with torch.no_grad():
-        reference.model.norm.weight *= 0.8
-    batch = random_batch(model, [[1, 0, 0], [0.1, 0.1, 0.1], [0, 0, 0], [0.5, 1, -2], [1, 1, 0]])
-
-    for row, (prompt, completion) in enumerate(zip(batch.prompt_ids, batch.completion_ids, strict=True)):
-        logits = model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
-        logprobs = (logits / 0.7).log_softmax(-1)[range(len(completion)), completion]
-        ratio = (hf_logprobs(reference, [prompt], [completion], 0.7) - logprobs).exp()
-        advantage = (batch.rewards.flatten()[row] - batch.rewards[row // 3].mean()).item()
-        ((-advantage * logprobs + kl_coef * (ratio - 1 - ratio.log())).sum() / (15 * 10)).backward()
-    expected = [parameter.grad for parameter in model.parameters()]
-
-    model.zero_grad()
-    config = grpo.Config(max_new_tokens=10, temperature=0.7, kl_coef=kl_coef, micro_batch_tokens=budget)
-    metrics = grpo._accumulate_gradient(model, reference if kl_coef else None, batch, config)
-    torch.testing.assert_close([parameter.grad for parameter in model.parameters()], expected, atol=2e-5, rtol=1e-4)
-    assert metrics["zero_advantage_share"] == pytest.approx(0.4)
-
-
-def test_equal_reward_groups_are_left_out(monkeypatch):
-    model, scored, score = tiny_model("qwen2"), [], grpo.score
-    monkeypatch.setattr(grpo, "score", lambda m, prompts, *a, **k: scored.extend(prompts) or score(m, prompts, *a, **k))
-    batch = random_batch(model, [[1, 1], [0, 1], [0, 0]])
-    grpo._accumulate_gradient(model, None, batch, grpo.Config(max_new_tokens=8))
-    assert scored == batch.prompt_ids[2:4]
-
-
-def test_a_step_without_advantages_still_measures_the_gap():
-    model = tiny_model("qwen2")
-    batch = random_batch(model, [[0.1, 0.1, 0.1], [0, 0, 0]])
-    batch.logprobs[batch.logprobs != 0] += 0.25
-    metrics = grpo._accumulate_gradient(model, None, batch, grpo.Config(max_new_tokens=8))
-    assert metrics["logprob_gap"] == pytest.approx(0.25, abs=1e-4)
-    assert not any(parameter.grad.any() for parameter in model.parameters())
-
-
-def test_clip_stops_the_gradient_only_in_the_favoured_direction():
-    logprobs = torch.tensor([0.7, 1.0, 1.3] * 2).log().requires_grad_()
-    grpo._clipped_loss(logprobs, torch.zeros(6), torch.tensor([1.0] * 3 + [-1.0] * 3)).sum().backward()
-    assert logprobs.grad.tolist() == pytest.approx([-0.7, -1, 0, 0, 1, 1.3])
-
-
-@pytest.mark.parametrize("budget", [1, 12, 25, 40, 90, 1000])
-def test_micro_batches_keep_groups_whole_where_they_fit(budget):
-    batch = random_batch(tiny_model("qwen2"), [[0] * 4] * 8)
-    groups = [range(first, first + 4) for first in range(0, 32, 4)]
-    cuts = list(grpo._micro_batches(groups, batch, budget))
-
-    def tokens(rows):
-        prompts = {tuple(batch.prompt_ids[row]) for row in rows}
-        return sum(map(len, prompts)) + sum(len(batch.completion_ids[row]) for row in rows)
-
-    assert [row for rows in cuts for row in rows] == list(range(32))
-    assert all(tokens(rows) <= budget or len(rows) == 1 for rows in cuts)
-    assert all(any(set(group) <= set(rows) for rows in cuts) for group in groups if tokens(group) <= budget)
+from runs import ROWS, low_token, records, save_start, weights
 
 
 def test_each_epoch_visits_every_problem():
@@ -149,27 +40,6 @@ def test_learns_and_saves(backend, config, tmp_path):
     )
 
 
-@pytest.mark.parametrize("stop_at_call", [2, 5], ids=["before any checkpoint", "after one"])
-def test_resumed_run_equals_an_unbroken_one(config, tmp_path, stop_at_call):
-    config = replace(config, steps=5, save_every=2, kl_coef=0.1)
-    unbroken = grpo.train(replace(config, out=tmp_path / "unbroken"), low_token, ROWS)
-    calls = iter(range(1, 100))
-
-    def interrupted(**columns):
-        if next(calls) == stop_at_call:
-            raise KeyboardInterrupt
-        return low_token(**columns)
-
-    with pytest.raises(KeyboardInterrupt):
-        grpo.train(config, interrupted, ROWS)
-    with (tmp_path / "run" / "metrics.jsonl").open("a") as file:
-        file.write('{"step": 4, "rew')
-    grpo.train(replace(config, resume=True, steps=3), low_token, ROWS)
-    resumed = grpo.train(replace(config, resume=True), low_token, ROWS)
-    assert (records(resumed), records(resumed, "eval")) == (records(unbroken), records(unbroken, "eval"))
-    torch.testing.assert_close(weights(resumed / "model"), weights(unbroken / "model"), atol=0, rtol=0)
-
-
 def test_compiled_run_equals_an_eager_one(config, tmp_path):
     eager = grpo.train(replace(config, out=tmp_path / "eager"), low_token, ROWS)
     torch.compiler.reset()
@@ -180,51 +50,8 @@ def test_compiled_run_equals_an_eager_one(config, tmp_path):
     assert records(compiled) == [pytest.approx(row, abs=1e-5) for row in records(eager)]
 
 
-def test_a_failed_save_keeps_the_last_checkpoint(config, monkeypatch):
-    folder = grpo.train(config, low_token, ROWS)
-    saved = (folder / "checkpoint.pt").read_bytes()
-
-    def full_disk(_, file):
-        file.write(b"half")
-        raise OSError("No space left on device")
-
-    monkeypatch.setattr(torch, "save", full_disk)
-    with pytest.raises(OSError, match="No space"):
-        grpo.train(replace(config, resume=True, steps=3), low_token, ROWS)
-    assert (folder / "checkpoint.pt").read_bytes() == saved
-    assert not list(folder.glob("*.partial"))
-
-
-def test_an_old_run_is_never_overwritten(config, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    first, second = (grpo.train(replace(config, out=None, seed=seed), low_token, ROWS) for seed in (0, 1))
-    assert (str(first), str(second)) == ("runs/1", "runs/2")
-    before = records(first)
-    assert before != records(second)
-    for changes, error, message in [
-        ({}, FileExistsError, "--resume"),
-        ({"out": "runs", "resume": True}, FileExistsError, "is not empty"),
-        ({"out": None, "resume": True}, ValueError, "resume needs out"),
-        ({"resume": True, "seed": 5}, ValueError, "seed was 0 and is now 5"),
-        ({"resume": True, "steps": 1}, ValueError, "is at step 2"),
-    ]:
-        with pytest.raises(error, match=message):
-            grpo.train(replace(config, **{"out": first, **changes}), low_token, ROWS)
-    assert records(first) == before
-
-
-def test_an_unreadable_checkpoint_is_named(config):
-    path = grpo.train(config, low_token, ROWS) / "checkpoint.pt"
-    path.write_bytes(path.read_bytes()[:5000])
-    with pytest.raises(ValueError, match=r"checkpoint\.pt is damaged"):
-        grpo.train(replace(config, resume=True), low_token, ROWS)
-    torch.save({"format": 2}, path)
-    with pytest.raises(ValueError, match="has format 2"):
-        grpo.train(replace(config, resume=True), low_token, ROWS)
-
-
 def test_a_non_finite_gradient_never_reaches_the_weights(config, monkeypatch):
-    monkeypatch.setattr(grpo, "_clipped_loss", lambda logprobs, *_: logprobs * torch.inf)
+    monkeypatch.setattr(grpo, "_clipped_loss", lambda logprobs, *_: (logprobs * torch.inf, logprobs > 0))
     with pytest.warns(UserWarning, match="not finite"):
         folder = grpo.train(config, low_token, ROWS)
     assert [row["grad_norm"] for row in records(folder)] == [None, None]

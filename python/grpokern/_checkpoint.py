@@ -1,132 +1,205 @@
-"""A run's folder: settings, logs, the checkpoint and the trained model.
+"""A run's folder: settings, logs, the checkpoint and the trained model. Only rank 0 writes to it.
 
 The checkpoint holds the logs up to its step, so it alone decides where a resumed run stands.
 """
 
 import dataclasses
+import hashlib
 import itertools
 import json
-import os
 import pickle
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
+from array import array
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 
+from grpokern._atomic import LOCK, locked, replace_files, replacing
 from grpokern._config import Config
+from grpokern._logs import KEPT, Logs, check_trackers
+from grpokern._plot_run import draw
+from grpokern._policy import merged
+from grpokern._ranks import Ranks
 
-FORMAT = 1
-_LOGS = ("metrics", "eval")
-# These change how far or how fast a run goes, and not what a step computes.
+# Format 1 had fewer settings, no digest of the problems and no LoRA. It reads as format 2 with their defaults.
+FORMAT = 2
+# These change how far or how fast a run goes or what it reports, and not what a step computes.
 _MAY_CHANGE = {"out", "resume", "steps", "save_every", "micro_batch_tokens", "compile", "device"}
+_MAY_CHANGE |= {"gradient_checkpointing", "eval_every", "log_samples", "report_to"}
 
 
-@contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Writes a file so that a crash or a full disk leaves the old one whole."""
-    partial = path.with_name(path.name + ".partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+class Run(ExitStack):
+    """A `with` block that holds the folder. A new run writes nothing before `start`, so a bad one leaves no trace."""
 
+    folder: Path
+    _logs: Logs
 
-def _check_format(path: Path, stored: Any) -> None:
-    found = stored.get("format") if isinstance(stored, dict) else None
-    if found != FORMAT:
-        raise ValueError(f"resume: {path} has format {found}, and this version of grpokern reads format {FORMAT}")
+    def __init__(self, config: Config, ranks: Ranks) -> None:
+        super().__init__()
+        self._config, self._ranks = config, ranks
+        self._stored: dict[str, Any] | None = None  # the run.json of the run to continue
+        ranks.agree({name: value for name, value in dataclasses.asdict(config).items() if name != "device"})
+        try:
+            ranks.on_first(self._check)
+        except BaseException:
+            self.close()
+            raise
 
-
-class Run:
-    """Checks the folder at once, but writes nothing before `start`, so a failed start leaves no trace."""
-
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        self._logs: dict[str, list[str]] = {name: [] for name in _LOGS}
-        if config.out is None and config.resume:
-            raise ValueError("resume needs out, the folder of the run to continue")
-        numbered = (Path("runs", str(number)) for number in itertools.count(1))
-        self.folder = Path(config.out).expanduser() if config.out else next(p for p in numbered if not p.exists())
+    def _check(self) -> None:
+        check_trackers(self._config)
+        if self._config.out is None:
+            if self._config.resume:
+                raise ValueError("resume needs out, the folder of the run to continue")
+            return
+        self.folder = Path(self._config.out).expanduser()
         if self.folder.exists() and not self.folder.is_dir():
             raise NotADirectoryError(f"out {self.folder} is a file, not a folder")
-        self._is_new = not (config.resume and (self.folder / "run.json").exists())
-        if self._is_new:
-            self._check_empty()
-        else:
-            self._check_settings(self.folder / "run.json")
-
-    def _check_empty(self) -> None:
-        if any(path.name != "run.json.partial" for path in self.folder.glob("*")):
-            advice = ", or add --resume to continue its run" if (self.folder / "run.json").exists() else ""
-            raise FileExistsError(f"out {self.folder} is not empty: choose another folder{advice}")
-
-    def _check_settings(self, path: Path) -> None:
-        try:
-            stored = json.loads(path.read_bytes())
-        except ValueError as error:
-            raise ValueError(f"resume: {path} is damaged: {error}") from None
-        _check_format(path, stored)
+        if not (self._config.resume and (self.folder / "run.json").exists()):
+            return self._check_empty()
+        self.enter_context(locked(self.folder))
+        self._stored = _read_settings(self.folder / "run.json")
         changes = [
             f"{name} was {value!r} and is now {getattr(self._config, name)!r}"
-            for name, value in stored["config"].items()
+            for name, value in self._stored["config"].items()
             if name not in _MAY_CHANGE and value != getattr(self._config, name)
         ]
         if changes:
             raise ValueError(f"resume needs the settings of the run in {self.folder}: {'; '.join(changes)}")
+        trained = self._stored["config"]["steps"] and any((self.folder / n).exists() for n in ("model", "adapter"))
+        if trained and not (self.folder / "checkpoint.pt").exists():
+            raise FileExistsError(
+                f"resume: {self.folder} has lost its checkpoint.pt, and starting again would overwrite its model. "
+                "To train that further, name it as the model of a new run"
+            )
 
-    def start(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> int:
+    def _check_empty(self) -> None:
+        if any(path.name not in (LOCK, "run.json.partial") for path in self.folder.glob("*")):
+            advice = ", or add --resume to continue its run" if (self.folder / "run.json").exists() else ""
+            raise FileExistsError(f"out {self.folder} is not empty: choose another folder{advice}")
+
+    def start(self, model: Any, optimizer: torch.optim.Optimizer, prompts: Iterable[list[int]]) -> int:
         """Restores the checkpoint if there is one, and returns the number of steps already made."""
-        step = 0
-        if self._is_new:
-            self._check_empty()  # another run may have taken the folder while the model loaded
-            self.folder.mkdir(parents=True, exist_ok=True)
-        elif (self.folder / "checkpoint.pt").exists():
-            step = self._restore(self.folder / "checkpoint.pt", model, optimizer)
-        with _replacing(self.folder / "run.json") as file:
-            file.write(json.dumps({"format": FORMAT, "config": dataclasses.asdict(self._config)}, indent=2).encode())
-        for name, lines in self._logs.items():
-            (self.folder / f"{name}.jsonl").write_text("".join(lines))
+        digest = hashlib.sha256()
+        for ids in prompts:
+            digest.update(array("i", [len(ids), *ids]))
+        problems = digest.hexdigest()[:16]
+        self._ranks.agree({"the digest of the training prompts": problems})
+        self.folder, saved = self._ranks.on_first(self._claim)
+        step, lines = 0, {name: list[str]() for name in KEPT}
+        if saved:
+            step, lines = self._ranks.gather(lambda: self._restore(model, optimizer))[0]
+        self._ranks.on_first(lambda: self._open(step, lines, problems))
         return step
 
-    def _restore(self, path: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> int:
-        try:
-            state = torch.load(path, map_location="cpu", weights_only=True)
-        except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
-            raise ValueError(f"resume: {path} is damaged: {error}") from None
+    def _claim(self) -> tuple[Path, bool]:
+        if self._stored is None:
+            if self._config.out is None:
+                self.folder = _numbered_folder()
+            self._check_empty()  # before the lock's file is added to it
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self.enter_context(locked(self.folder))
+            self._check_empty()  # another run may have come and gone
+        return self.folder, (self.folder / "checkpoint.pt").exists()
+
+    def _restore(self, model: Any, optimizer: torch.optim.Optimizer) -> tuple[int, dict[str, list[str]]]:
+        path = self.folder / "checkpoint.pt"
+        with path.open("rb") as file:
+            try:
+                state = torch.load(file, map_location="cpu", weights_only=True)
+            except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
+                raise ValueError(f"resume: {path} is damaged: {error}") from None
         _check_format(path, state)
         if state["step"] > self._config.steps:
             raise ValueError(f"steps is {self._config.steps}, but the run in {self.folder} is at step {state['step']}")
-        model.load_state_dict(state["model"])
+        if _shapes(state["model"]) != _shapes(_trained_weights(model)):
+            raise ValueError(f"resume: the weights in {path} are not those of {self._config.model} as it is now")
+        model.load_state_dict(state["model"], strict=False)
         optimizer.load_state_dict(state["optimizer"])
-        self._logs = state["logs"]
-        return int(state["step"])
+        return int(state["step"]), state["logs"]
 
-    def log(self, name: str, record: dict[str, Any]) -> None:
-        line = json.dumps(record, allow_nan=False) + "\n"
-        self._logs[name].append(line)
-        with (self.folder / f"{name}.jsonl").open("a") as file:
-            file.write(line)
+    def _open(self, step: int, lines: dict[str, list[str]], problems: str) -> None:
+        if self._stored is not None and self._stored.get("problems", problems) != problems:
+            warnings.warn(f"the training prompts are not those that the run in {self.folder} began with", stacklevel=1)
+        if self._stored is not None and not (self.folder / "checkpoint.pt").exists():
+            shutil.rmtree(self.folder / "model", ignore_errors=True)  # untrained, from a format 1 run of 0 steps
+        settings = {"format": FORMAT, "config": dataclasses.asdict(self._config), "problems": problems}
+        with replacing(self.folder / "run.json") as file:
+            file.write(json.dumps(settings, indent=2).encode())
+        self._logs = Logs(self.folder, lines, step)
+        self.callback(self._logs.close)
+        self._logs.start_trackers(self._config, step, on_cpu=self._ranks.device.type == "cpu")
 
-    def save_checkpoint(self, step: int, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "logs": self._logs}
-        with _replacing(self.folder / "checkpoint.pt") as file:
+    def log(self, step: int, **records: list[dict[str, Any]]) -> None:
+        """Each keyword names a log."""
+        self._ranks.on_first(lambda: [self._logs.write(name, step, new) for name, new in records.items() if new])
+
+    def save(self, step: int, model: Any, optimizer: torch.optim.Optimizer, tokenizer: Any) -> None:
+        self._ranks.on_first(lambda: self._save(step, model, optimizer, tokenizer))
+
+    def _save(self, step: int, model: Any, optimizer: torch.optim.Optimizer, tokenizer: Any) -> None:
+        # The checkpoint goes first, so a model folder is never ahead of it.
+        state = {"model": _trained_weights(model), "optimizer": optimizer.state_dict(), "logs": self._logs.lines}
+        with replacing(self.folder / "checkpoint.pt") as file:
             torch.save({"format": FORMAT, "step": step, **state}, file)
+        if self._config.lora_rank:
+            _export(self.folder / "adapter", model, tokenizer, save_embedding_layers=False)
+            if step < self._config.steps:
+                return
+            model = merged(self._config, self.folder / "adapter")
+        # With all weights in one file, replacing that takes the folder from one whole model to the next.
+        _export(self.folder / "model", model, tokenizer, max_shard_size=1 << 60)
 
-    def save_model(self, model: Any, tokenizer: Any) -> Path:
-        final, partial, old = (self.folder / name for name in ("model", "model.partial", "model.old"))
-        for leftover in partial, old:
-            shutil.rmtree(leftover, ignore_errors=True)
-        model.save_pretrained(partial)
-        tokenizer.save_pretrained(partial)
-        if final.exists():  # from before the run was extended
-            final.rename(old)
-        partial.rename(final)
-        shutil.rmtree(old, ignore_errors=True)
-        return final
+    def plot(self) -> None:
+        self._ranks.on_first(self._plot)
+
+    def _plot(self) -> None:
+        if self._logs.lines["metrics"]:
+            with replacing(self.folder / "metrics.png") as file:
+                draw(file, self._logs.records("metrics"), self._logs.records("eval"))
+
+
+def _numbered_folder() -> Path:
+    """Making it is what claims it, so runs that start together get different ones."""
+    Path("runs").mkdir(exist_ok=True)
+    numbers = itertools.count(1)
+    while True:
+        with suppress(FileExistsError):
+            (folder := Path("runs", str(next(numbers)))).mkdir()
+            return folder
+
+
+def _check_format(path: Path, stored: Any) -> None:
+    found = stored.get("format") if isinstance(stored, dict) else None
+    if found not in range(1, FORMAT + 1):
+        raise ValueError(f"resume: {path} has format {found}, and this version of grpokern reads 1 to {FORMAT}")
+
+
+def _read_settings(path: Path) -> dict[str, Any]:
+    try:
+        stored: dict[str, Any] = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"resume: {path} is damaged: {error}") from None
+    _check_format(path, stored)
+    if not isinstance(stored.get("config"), dict):
+        raise ValueError(f"resume: {path} is damaged: it has no settings")
+    settings = {
+        setting.name: stored["config"].get(setting.name, setting.default) for setting in dataclasses.fields(Config)
+    }
+    return stored | {"config": settings}
+
+
+def _trained_weights(model: Any) -> dict[str, torch.Tensor]:
+    frozen = {name for name, weight in model.named_parameters(remove_duplicate=False) if not weight.requires_grad}
+    return {name: weight for name, weight in model.state_dict().items() if name not in frozen}
+
+
+def _shapes(weights: dict[str, torch.Tensor]) -> dict[str, torch.Size]:
+    return {name: weight.shape for name, weight in weights.items()}
+
+
+def _export(folder: Path, model: Any, tokenizer: Any, **options: Any) -> None:
+    replace_files(folder, lambda to: (model.save_pretrained(to, **options), tokenizer.save_pretrained(to)))

@@ -8,11 +8,8 @@ Nothing is divided by a group's deviation or by a completion's own length, which
 that Dr. GRPO removes from GRPO. Rollouts read the weights that the optimizer writes.
 """
 
-import copy
 import math
-import time
 import warnings
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,10 +20,18 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from grpokern import generate, score
+from grpokern._batch import Batch, describe, joined, rewarded, sample_record, telling_rows
 from grpokern._checkpoint import Run
+from grpokern._clock import Clock
 from grpokern._config import Config, with_data_defaults
 from grpokern._data import Problem, load_problems
-from grpokern._loading import load_model, load_tokenizer
+from grpokern._evaluation import Z, mean_reward
+from grpokern._loading import load_tokenizer
+from grpokern._model import find_decoder, layers_of
+from grpokern._passes import Passes
+from grpokern._policy import Reference, load_policy, make_trainable
+from grpokern._ranks import Ranks, find_ranks
+from grpokern._reward import load_reward, needs_answers
 from grpokern._task import Reward, Task
 
 __all__ = ["Config", "train"]
@@ -37,81 +42,118 @@ _MAX_GRAD_NORM = 1.0
 
 
 @dataclass(frozen=True)
-class _Batch:
-    """One row per completion; a problem's rows are adjacent."""
-
-    prompt_ids: list[list[int]]
-    completion_ids: list[list[int]]
-    logprobs: Tensor  # [rows, longest], as sampled
-    rewards: Tensor  # [problems, group size], on the CPU
-    truncated: list[bool]
+class _State:
+    config: Config
+    ranks: Ranks
+    task: Task
+    problems: list[Problem]
+    held_out: list[Problem]
+    model: Any
+    reference: Reference | None  # for a KL term
+    parameters: list[nn.Parameter]  # those that are trained
+    optimizer: torch.optim.Optimizer
+    passes: Passes
 
 
 def train(config: Config, reward: Reward | None = None, dataset: Any = None) -> Path:
     """Trains `config.model` and returns the run's folder, which holds the logs and the trained `model`.
 
     `reward` follows TRL's convention: it gets the keywords `prompts`, `completions`, `completion_ids` and
-    one list for each other column of the data, and returns a float for each completion. The default is
-    `rewards.math_reward`. `dataset` takes the place of `config.data`: a sequence of rows such as a
-    `datasets.Dataset`, or a mapping with a `train` and a `test` split.
+    one list for each other column of the data, and returns a float for each completion. It takes the place of
+    `config.reward`; with neither, `rewards.math_reward` serves. `dataset` takes the place of `config.data`: a
+    sequence of rows such as a `datasets.Dataset`, or a mapping with a `train` and a `test` split.
     """
     if not isinstance(config, Config):
         raise TypeError(f"config must be a grpokern.grpo.Config, not {type(config).__name__}")
-    if reward is not None and not callable(reward):
-        raise TypeError(f"reward must be a function, not {type(reward).__name__}")
-    if config.device not in (None, "cpu") and (torch.device(config.device).index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"device is {config.device}, but torch sees {torch.cuda.device_count()} GPUs")
-    config = with_data_defaults(config, built_in=dataset is None and config.data == "arithmetic")
-    assert config.steps is not None and config.learning_rate is not None
-    run = Run(config)
-    problems, held_out = load_problems(config.data, dataset, config.eval_problems, need_answers=reward is None)
+    config = with_data_defaults(config, dataset)
+    assert config.steps is not None
+    ranks = find_ranks(config.device)
 
-    # fp32 master weights: bf16 ones would round most updates of size 1e-6 away. Evaluation mode turns
-    # dropout off, so that the policy which is trained is the one which was sampled.
-    tokenizer = load_tokenizer(config.model)
-    model: Any = load_model(config.model, dtype=torch.float32, device=config.device).eval()
-    task = Task(tokenizer, reward, problems + held_out, context=model.config.max_position_embeddings)
-    reference = copy.deepcopy(model).requires_grad_(False) if config.kl_coef else None
-    optimizer = torch.optim.AdamW(model.parameters(), config.learning_rate, _BETAS, weight_decay=0, fused=True)
+    with Run(config, ranks) as run:
+        state = ranks.together(lambda: _prepare(config, reward, dataset, ranks=ranks))
+        done = run.start(state.model, state.optimizer, map(state.task.prompt_ids, state.problems))
+        where = ranks.device if ranks.count == 1 else f"{ranks.count} ranks"
+        ranks.say(f"Training on {where} with {len(state.problems)} problems, from step {done}, in {run.folder}")
+
+        with tqdm(total=config.steps, initial=done, desc="train", unit="step", disable=ranks.index > 0) as bar:
+            for step in range(done, config.steps + 1):
+                if step > done:
+                    metrics, samples = _step(state, step)
+                    run.log(step, metrics=[metrics], samples=samples)
+                    bar.set_postfix(reward=f"{metrics['reward']:.3f}", length=f"{metrics['length']:.0f}", refresh=False)
+                    bar.update()
+                # A checkpoint comes before its step's evaluation, which a resumed run therefore makes again.
+                if saving := step == config.steps or (step > done and step % config.save_every == 0):
+                    run.save(step, state.model, state.optimizer, state.task.tokenizer)
+                due = step in (0, config.steps) or (config.eval_every and step % config.eval_every == 0)
+                if due and state.held_out:
+                    run.log(step, eval=[_evaluate(state, step)])
+                if saving or due:
+                    run.plot()
+
+    ranks.say(f"Saved the model in {run.folder / 'model'}")
+    return run.folder
+
+
+def _prepare(
+    config: Config,
+    reward: Reward | None = None,
+    dataset: Any = None,
+    *,
+    model: Any = None,
+    tokenizer: Any = None,
+    ranks: Ranks | None = None,
+) -> _State:
+    """Loads all that a step needs, what is quick to check first. Writes nothing."""
+    config, ranks = with_data_defaults(config, dataset), ranks or find_ranks(config.device)
+    assert config.learning_rate is not None
+    if reward is None and config.reward is not None:
+        reward = load_reward(config.reward)
+    problems, held_out = load_problems(
+        config.data,
+        dataset,
+        config.eval_problems,
+        need_answers=needs_answers(reward),
+        prompt_column=config.prompt_column,
+        answer_column=config.answer_column,
+        eval_data=config.eval_data,
+    )
+
+    tokenizer = load_tokenizer(config.model) if tokenizer is None else tokenizer
+    model, reference = make_trainable(load_policy(config, ranks.device) if model is None else model, config)
     if config.compile:
         _compile_layers(model)
+    prompting: dict[str, Any] = {"max_prompt_tokens": config.max_prompt_tokens, "system_prompt": config.system_prompt}
+    task = Task(tokenizer, reward, problems + held_out, model.config.max_position_embeddings, **prompting)
 
-    def evaluate(step: int) -> None:
-        if held_out:
-            result = _evaluate(model, task, held_out, config)
-            run.log("eval", {"step": step, **result})
-            margin = f" ± {1.96 * result['reward_stderr']:.3f} (95%, {len(held_out)} problems)"
-            print(f"Held-out reward at step {step}: {result['reward']:.3f}{margin}", flush=True)
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, config.learning_rate, _BETAS, weight_decay=0, fused=True)
+    problems, held_out, passes = task.fitting(problems), task.fitting(held_out), Passes(model, config)
+    return _State(config, ranks, task, problems, held_out, model, reference, parameters, optimizer, passes)
 
-    done = run.start(model, optimizer)
-    print(f"Training on {model.device} with {len(problems)} problems, from step {done}, in {run.folder}", flush=True)
-    if done == 0:
-        evaluate(0)
 
-    with tqdm(total=config.steps, initial=done, desc="train", unit="step") as bar:
-        for step in range(done + 1, config.steps + 1):
-            # A step's problems and noise depend on the seed and its number alone, so a resumed run repeats them.
-            start = time.perf_counter()
-            chosen = [problems[index] for index in _choose(len(problems), step, config)]
-            batch = _sample(model, task, chosen, config.group_size, _step_seed(step, config), config)
-            sampled = time.perf_counter()
+def _step(state: _State, step: int) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    """One rollout and its update. Returns the step's metrics and a few of its completions.
 
-            metrics = _accumulate_gradient(model, reference, batch, config)
-            metrics["grad_norm"] = _apply_gradient(model, optimizer, step)
-            seconds = {"rollout_seconds": sampled - start, "update_seconds": time.perf_counter() - sampled}
+    A step's problems and noise depend on the seed and its number alone, so a resumed run repeats them.
+    """
+    config, clock = state.config, Clock(state.ranks.device)
+    problems = [state.problems[index] for index in _choose(len(state.problems), step, config)]
+    sampling = {"n": config.group_size, **_sampling(step, config)}
+    batch = _sample(state.model, state.task, problems, sampling, state.ranks, clock, step - 1, config.steps or 0)
 
-            record = {**_describe(batch), **metrics, **seconds}
-            run.log("metrics", {"step": step, **{k: v if math.isfinite(v) else None for k, v in record.items()}})
-            if step % config.save_every == 0 or step == config.steps:
-                run.save_checkpoint(step, model, optimizer)
-            bar.set_postfix(reward=f"{record['reward']:.3f}", length=f"{record['length']:.0f}", refresh=False)
-            bar.update()
+    epochs = []
+    starting = torch.zeros(2, *batch.logprobs.shape, device=state.ranks.device)
+    for epoch in range(config.inner_epochs):
+        with clock.phase("update"):
+            metrics = _accumulate_gradient(state, batch, starting, first=epoch == 0)
+        with clock.phase("optimizer"):
+            epochs.append(metrics | {"grad_norm": _apply_gradient(state, step)})
 
-    saved = run.save_model(model, tokenizer)
-    if config.steps:
-        evaluate(config.steps)
-    print(f"Saved the model in {saved}")
-    return run.folder
+    metrics = {name: sum(epoch[name] for epoch in epochs) / len(epochs) for name in epochs[0]}
+    metrics = {**describe(batch), "zero_advantage_share": 1 - batch.mixed.double().mean().item(), **metrics}
+    samples = [sample_record(batch, problems, row) for row in telling_rows(batch)[: config.log_samples]]
+    return batch.with_reward_metrics(metrics | clock.read()), samples
 
 
 def _choose(count: int, step: int, config: Config) -> list[int]:
@@ -122,92 +164,92 @@ def _choose(count: int, step: int, config: Config) -> list[int]:
     return [int(orders[place // count][place % count]) for place in places]
 
 
-def _step_seed(step: int, config: Config) -> int:
-    return int(np.random.SeedSequence(config.seed, spawn_key=[step]).generate_state(1, np.uint64)[0]) >> 1
+def _sampling(step: int, config: Config) -> dict[str, Any]:
+    seed = int(np.random.SeedSequence(config.seed, spawn_key=[step]).generate_state(1, np.uint64)[0]) >> 1
+    return {"seed": seed, "max_new_tokens": config.max_new_tokens, "temperature": config.temperature}
 
 
-def _sample(model: nn.Module, task: Task, problems: list[Problem], n: int, seed: int, config: Config) -> _Batch:
+def _sample(
+    model: nn.Module,
+    task: Task,
+    problems: list[Problem],
+    sampling: dict[str, Any],
+    ranks: Ranks,
+    clock: Clock,
+    done: int = 0,
+    steps: int = 0,
+) -> Batch:
+    """Each rank samples and rewards its share of the problems, and all get the whole batch."""
+
+    def sample_share() -> Batch | None:
+        if not (share := problems[ranks.share(len(problems))]):
+            return None
+        with clock.phase("rollout"):
+            prompts = [task.prompt_ids(problem) for problem in share]
+            options = {"progress": False, **sampling, "seed": sampling["seed"] + ranks.index}
+            rollout = generate(model, prompts, tokenizer=task.tokenizer, **options)
+        with clock.phase("reward"):
+            assert rollout.texts is not None
+            rows = [problem for problem in share for _ in range(sampling["n"])]
+            grades = task.grade(rows, rollout.texts, rollout.completion_ids, step=done, steps=steps)
+            return rewarded(rollout, grades, sampling["n"])
+
+    return joined(ranks.gather(sample_share))
+
+
+def _accumulate_gradient(state: _State, batch: Batch, starting: Tensor, first: bool) -> dict[str, float]:
+    """Gives the model the gradient of the batch's loss, summed over micro-batches and ranks.
+
+    The `first` epoch on a batch puts the policy's and the reference's log-probs in `starting`, for later ones.
+    """
+    config, device = state.config, state.ranks.device
     assert config.max_new_tokens is not None
-    rollout = generate(
-        model,
-        [task.prompt_ids(problem) for problem in problems],
-        tokenizer=task.tokenizer,
-        n=n,
-        max_new_tokens=config.max_new_tokens,
-        temperature=config.temperature,
-        seed=seed,
-        progress=None if n == 1 else False,  # steps have a bar of their own
-    )
-    assert rollout.texts is not None
-    rewards = task.rewards([problem for problem in problems for _ in range(n)], rollout.texts, rollout.completion_ids)
-    rewards = [0.0 if cut else reward for reward, cut in zip(rewards, rollout.truncated, strict=True)]
-    grouped = torch.tensor(rewards, dtype=torch.float64).view(-1, n)
-    return _Batch(rollout.prompt_ids, rollout.completion_ids, rollout.logprobs, grouped, rollout.truncated)
-
-
-def _evaluate(model: nn.Module, task: Task, problems: list[Problem], config: Config) -> dict[str, float]:
-    """One sample for each problem, so the rewards are independent and their standard error is plain."""
-    batch = _sample(model, task, problems, 1, _step_seed(0, config), config)
-    stderr = batch.rewards.std(correction=min(1, len(problems) - 1)).item() / math.sqrt(len(problems))
-    return {**_describe(batch), "reward_stderr": stderr, "problems": len(problems)}
-
-
-def _describe(batch: _Batch) -> dict[str, float]:
-    return {
-        "reward": batch.rewards.mean().item(),
-        "length": float(np.mean([len(ids) for ids in batch.completion_ids])),
-        "truncated_share": float(np.mean(batch.truncated)),
-    }
-
-
-def _accumulate_gradient(model: Any, reference: nn.Module | None, batch: _Batch, config: Config) -> dict[str, float]:
-    """Adds the gradient of the step's loss to the model's, one micro-batch at a time."""
-    assert config.max_new_tokens is not None
-    device = model.device
     problems, n = batch.rewards.shape
-    advantages = (batch.rewards - batch.rewards.mean(1, keepdim=True)).flatten()
     normaliser = problems * n * config.max_new_tokens
+    advantages = (batch.rewards - batch.rewards.nanmean(1, keepdim=True)).nan_to_num(0)
+    advantages = (advantages * batch.mixed[:, None]).view(-1, 1).to(device, torch.float32)  # a mean can round
+    sampled, (old, anchor) = batch.logprobs.to(device), starting
+
+    def score_rows(model: nn.Module, rows: list[int], entropy: bool) -> Any:
+        prompts, completions = [batch.prompt_ids[row] for row in rows], [batch.completion_ids[row] for row in rows]
+        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+            return score(model, prompts, completions, temperature=config.temperature, entropy=entropy)
+
+    def one_pass(rows: list[int]) -> Tensor:
+        longest = max(len(batch.completion_ids[row]) for row in rows)
+        at = torch.tensor(rows).to(device, non_blocking=True), slice(longest)
+        if first and state.reference is not None:
+            with torch.no_grad(), state.reference() as reference:
+                anchor[at] = score_rows(reference, rows, entropy=False).logprobs
+        scores = score_rows(state.model, rows, entropy=True)
+        if first:
+            old[at] = scores.logprobs.detach()
+
+        losses, clipped = _clipped_loss(scores.logprobs, old[at], advantages[at[0]])
+        kl = torch.zeros_like(losses) if state.reference is None else _k3(scores.logprobs, anchor[at])
+        loss = ((losses + config.kl_coef * kl) * scores.mask).sum() / normaliser
+        loss.backward()
+        with torch.no_grad():  # all of these are zero past a row's end
+            per_token = scores.mask, scores.entropy, kl, clipped, (old[at] - sampled[at]).abs()
+            return torch.stack([loss, *(values.sum() for values in per_token)])
 
     # A group with equal rewards has no advantage, so only a KL term can give it a gradient. If all are
     # left out, one is scored anyway: the step then has its diagnostics, and a gradient of zero.
-    mixed = (batch.rewards != batch.rewards[:, :1]).any(1)
-    advantages = (advantages * mixed.repeat_interleave(n)).to(device, torch.float32)  # a mean can round
-    kept = [group for group in range(problems) if mixed[group] or reference is not None] or [0]
-    groups = [range(group * n, (group + 1) * n) for group in kept]
+    kept = [group for group, mixed in enumerate(batch.mixed.tolist()) if mixed or state.reference is not None] or [0]
+    groups = [range(group * n, (group + 1) * n) for group in kept[state.ranks.share(len(kept))]]
+    sums = state.ranks.gather(lambda: [part.tolist() for part in state.passes.run(groups, batch, one_pass)])
+    state.ranks.sum_gradients(state.parameters)
 
-    sums = torch.zeros(5, device=device)
-    for rows in _micro_batches(groups, batch, config.micro_batch_tokens):
-        prompts, completions = [batch.prompt_ids[row] for row in rows], [batch.completion_ids[row] for row in rows]
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-            if reference is not None:
-                anchor = score(reference, prompts, completions, temperature=config.temperature).logprobs
-            scores = score(model, prompts, completions, temperature=config.temperature, entropy=True)
-        assert scores.entropy is not None
-        logprobs, index = scores.logprobs, torch.tensor(rows).to(device, non_blocking=True)
-
-        # Each rollout serves one update, so the old policy is this one and the ratio's value is 1.
-        losses = _clipped_loss(logprobs, logprobs.detach(), advantages[index, None])
-        kl = torch.zeros_like(logprobs) if reference is None else _k3(logprobs, anchor)
-        loss = ((losses + config.kl_coef * kl) * scores.mask).sum() / normaliser
-        loss.backward()
-
-        with torch.no_grad():  # all of these are zero past a row's end
-            gap = (logprobs - batch.logprobs.to(device)[index, : logprobs.shape[1]]).abs()
-            sums += torch.stack([loss, scores.mask.sum(), scores.entropy.sum(), kl.sum(), gap.sum()])
-
-    total_loss, tokens, entropy, divergence, total_gap = sums.tolist()
-    return {
-        "zero_advantage_share": 1 - mixed.double().mean().item(),
-        "loss": total_loss,
-        "entropy": entropy / tokens,
-        **({} if reference is None else {"kl": divergence / tokens}),
-        "logprob_gap": total_gap / tokens,
-    }
+    loss, tokens, entropy, kl, clipped, gap = np.sum([part for parts in sums for part in parts], 0).tolist()
+    means = {"entropy": entropy, "kl": kl, "clip_fraction": clipped, "logprob_gap": gap}
+    return {"loss": loss} | {name: total / tokens for name, total in means.items() if name != "kl" or state.reference}
 
 
-def _clipped_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor) -> Tensor:
+def _clipped_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's loss, and whether the clip has stopped its gradient."""
     ratio = (logprobs - old_logprobs).exp()
-    return -torch.minimum(ratio * advantages, ratio.clamp(1 - _CLIP, 1 + _CLIP) * advantages)
+    free, clipped = ratio * advantages, ratio.clamp(1 - _CLIP, 1 + _CLIP) * advantages
+    return -torch.minimum(free, clipped), clipped < free
 
 
 def _k3(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
@@ -216,41 +258,31 @@ def _k3(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
     return log_ratio.expm1() - log_ratio
 
 
-def _micro_batches(groups: Sequence[range], batch: _Batch, budget: int) -> Iterator[list[int]]:
-    """Lists of rows with at most `budget` tokens, counting a prompt once. A longer row goes alone.
-
-    A group is split only if it exceeds the budget by itself, since each part computes the prompt again.
-    """
-    rows: list[int] = []
-    used = 0
-    for group in groups:
-        prompt = len(batch.prompt_ids[group[0]])
-        lengths = [len(batch.completion_ids[row]) for row in group]
-        if rows and used + prompt + sum(lengths) > budget:
-            yield rows
-            rows, used = [], 0
-        used += prompt
-        for row, length in zip(group, lengths, strict=True):
-            if rows and used + length > budget:
-                yield rows
-                rows, used = [], prompt
-            rows.append(row)
-            used += length
-    yield rows
-
-
-def _apply_gradient(model: nn.Module, optimizer: torch.optim.Optimizer, step: int) -> float:
+def _apply_gradient(state: _State, step: int) -> float:
     """Clips the gradient and steps, unless it is not finite. Returns its norm before clipping."""
-    norm = nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRAD_NORM).item()
+    norm = nn.utils.clip_grad_norm_(state.parameters, _MAX_GRAD_NORM).item()
     if math.isfinite(norm):
-        optimizer.step()
+        state.optimizer.step()
     else:
-        warnings.warn(f"step {step}: the gradient is not finite, so the weights were left as they were", stacklevel=3)
-    optimizer.zero_grad()
+        warnings.warn(f"step {step}: the gradient is not finite, so the weights were left as they were", stacklevel=4)
+    state.optimizer.zero_grad()
     return norm
+
+
+def _evaluate(state: _State, step: int) -> dict[str, float]:
+    """One sample for each held-out problem, with the same noise at every step."""
+    config, ranks = state.config, state.ranks
+    sampling = {"n": 1, "progress": False if ranks.index else None, **_sampling(0, config)}
+    batch = _sample(
+        state.model, state.task, state.held_out, sampling, ranks, Clock(ranks.device), step, config.steps or 0
+    )
+    result = mean_reward(batch)
+    margin = f"± {Z * result['reward_stderr']:.3f} (95%, {result['problems']} problems)"
+    ranks.say(f"Held-out reward at step {step}: {result['reward']:.3f} {margin}")
+    return batch.with_reward_metrics(result)
 
 
 def _compile_layers(model: Any) -> None:
     """The layers share one compiled graph, which serves every length."""
-    for layer in model.model.layers:
+    for layer in layers_of(find_decoder(model)):
         layer.compile(dynamic=True)

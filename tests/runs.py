@@ -1,0 +1,45 @@
+"""What the tests of training runs share."""
+
+import json
+
+import torch
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import AutoModelForCausalLM, Qwen2Tokenizer
+
+from grpokern import grpo
+from models import tiny_model
+
+ROWS = [{"prompt": f"Say {index}:", "answer": index} for index in range(40)]
+STOPS = list(range(0, 257, 3))  # many EOS ids, so that random completions end
+
+
+def save_start(folder, target=None, **sizes):
+    pieces = ["<|endoftext|>", *sorted(ByteLevel.alphabet())]
+    Qwen2Tokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, merges=[]).save_pretrained(folder)
+    model = tiny_model("qwen2", target, vocab_size=len(pieces), eos_token_id=STOPS, max_position_embeddings=64, **sizes)
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def small_config(start, out):
+    sizes = {"steps": 2, "prompts_per_step": 3, "group_size": 4, "max_new_tokens": 8}
+    return grpo.Config(model=start, out=out, learning_rate=1e-3, device="cpu", **sizes)
+
+
+def low_token(completion_ids, **_):
+    return [float(ids[0] < 64) for ids in completion_ids]
+
+
+def records(folder, name="metrics"):
+    rows = map(json.loads, (folder / f"{name}.jsonl").read_text().splitlines())
+    return [{key: value for key, value in row.items() if not key.endswith("seconds")} for row in rows]
+
+
+def weights(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).state_dict()
+
+
+def assert_same_run(folder, other):
+    for log in "metrics", "eval", "samples":
+        assert records(folder, log) == records(other, log)
+    torch.testing.assert_close(weights(folder / "model"), weights(other / "model"), atol=0, rtol=0)
