@@ -64,6 +64,12 @@ def test_truncated_completions_get_no_reward(config):
         assert 0 < row["reward"] == pytest.approx(1 - row["truncated_share"]) and row["reward"] < 1
 
 
+def test_truncated_completions_can_keep_their_reward(config):
+    config = replace(config, max_new_tokens=2, reward_truncated=True)
+    for row in records(grpo.train(config, lambda completions, **_: [1] * len(completions), ROWS)):
+        assert row["reward"] == 1 and row["truncated_share"] > 0
+
+
 def test_reward_is_called_as_trl_calls_it(config, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(save_start(tmp_path / "chat"))
     tokenizer.chat_template = "{% for m in messages %}<{{ m.content }}>{% endfor %}"

@@ -38,10 +38,10 @@ class Batch:
         return record | self.reward_metrics | record
 
 
-def rewarded(rollout: Rollout, grades: Grades, n: int) -> Batch:
-    """A completion that was cut off gets reward 0."""
+def rewarded(rollout: Rollout, grades: Grades, n: int, reward_truncated: bool) -> Batch:
     rewards = torch.tensor(grades.values, dtype=torch.float64)
-    rewards[torch.tensor(rollout.truncated) & ~rewards.isnan()] = 0
+    if not reward_truncated:
+        rewards[torch.tensor(rollout.truncated) & ~rewards.isnan()] = 0
     return Batch(
         prompt_ids=rollout.prompt_ids,
         completion_ids=rollout.completion_ids,

@@ -135,7 +135,12 @@ class Run(ExitStack):
 
     def log(self, step: int, **records: list[dict[str, Any]]) -> None:
         """Each keyword names a log."""
-        self._ranks.on_first(lambda: [self._logs.write(name, step, new) for name, new in records.items() if new])
+        self._ranks.on_first(lambda: self._log(step, records))
+
+    def _log(self, step: int, records: dict[str, list[dict[str, Any]]]) -> None:
+        for name, new in records.items():
+            if new:
+                self._logs.write(name, step, new)
 
     def save(self, step: int, model: Any, optimizer: torch.optim.Optimizer, tokenizer: Any) -> None:
         self._ranks.on_first(lambda: self._save(step, model, optimizer, tokenizer))
@@ -147,7 +152,7 @@ class Run(ExitStack):
             torch.save({"format": FORMAT, "step": step, **state}, file)
         if self._config.lora_rank:
             _export(self.folder / "adapter", model, tokenizer, save_embedding_layers=False)
-            if step < self._config.steps:
+            if step != self._config.steps:
                 return
             model = merged(self._config, self.folder / "adapter")
         # With all weights in one file, replacing that takes the folder from one whole model to the next.

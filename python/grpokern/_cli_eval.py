@@ -13,7 +13,7 @@ from grpokern._config import Config, with_data_defaults
 SUMMARY = "measure a model's accuracy and pass@k"
 
 _SHARED = {"data", "prompt_column", "answer_column", "system_prompt", "max_prompt_tokens", "reward", "device"}
-_SHARED |= {"max_new_tokens"}
+_SHARED |= {"max_new_tokens", "reward_truncated"}
 _OTHERS = {setting.name for setting in dataclasses.fields(Config)} - _SHARED
 
 
@@ -96,7 +96,7 @@ def _sample(config: Config, args: argparse.Namespace, ranks: Any) -> tuple[Any, 
     problems = task.fitting(problems)
     sampling = grpo._sampling(0, config) | {"n": args.samples, "temperature": args.temperature}
     sampling["progress"] = False if ranks.index else None
-    return problems, grpo._sample(model, task, problems, sampling, ranks, Clock(ranks.device))
+    return problems, grpo._sample(model, task, problems, sampling, config, ranks, Clock(ranks.device))
 
 
 def _table(result: dict[str, Any]) -> str:
@@ -111,6 +111,6 @@ def _table(result: dict[str, Any]) -> str:
             f"{'':12}  value  95% interval",
             *(f"{name:12} {row['value']:6.3f}  {row['low']:.3f} to {row['high']:.3f}" for name, row in rows.items()),
             f"Mean length {result['length']:.1f} tokens. {result['truncated_share']:.1%} were cut off at "
-            f"{result['max_new_tokens']}, and got reward 0.",
+            f"{result['max_new_tokens']}.",
         ]
     )

@@ -45,6 +45,7 @@ class Config:
     prompts_per_step: int = _setting(8, "problems in a rollout, over all ranks", least=1)
     group_size: int = _setting(8, "completions sampled for each problem", least=2)
     max_new_tokens: int | None = _setting(None, "longest completion; one that is cut off gets reward 0", least=1)
+    reward_truncated: bool = _setting(False, "give a completion that is cut off its reward, in place of 0")
     temperature: float = _setting(1.0, "of sampling and of the log-probs that are trained", least=0.01)
     learning_rate: float | None = _setting(None, "of AdamW", least=0)
     inner_epochs: int = _setting(1, "optimizer steps on each rollout", least=1)

@@ -140,7 +140,7 @@ def _step(state: _State, step: int) -> tuple[dict[str, float], list[dict[str, An
     config, clock = state.config, Clock(state.ranks.device)
     problems = [state.problems[index] for index in _choose(len(state.problems), step, config)]
     sampling = {"n": config.group_size, **_sampling(step, config)}
-    batch = _sample(state.model, state.task, problems, sampling, state.ranks, clock, step - 1, config.steps or 0)
+    batch = _sample(state.model, state.task, problems, sampling, config, state.ranks, clock, step - 1)
 
     epochs = []
     starting = torch.zeros(2, *batch.logprobs.shape, device=state.ranks.device)
@@ -174,10 +174,10 @@ def _sample(
     task: Task,
     problems: list[Problem],
     sampling: dict[str, Any],
+    config: Config,
     ranks: Ranks,
     clock: Clock,
     done: int = 0,
-    steps: int = 0,
 ) -> Batch:
     """Each rank samples and rewards its share of the problems, and all get the whole batch."""
 
@@ -191,8 +191,8 @@ def _sample(
         with clock.phase("reward"):
             assert rollout.texts is not None
             rows = [problem for problem in share for _ in range(sampling["n"])]
-            grades = task.grade(rows, rollout.texts, rollout.completion_ids, step=done, steps=steps)
-            return rewarded(rollout, grades, sampling["n"])
+            grades = task.grade(rows, rollout.texts, rollout.completion_ids, step=done, steps=config.steps or 0)
+            return rewarded(rollout, grades, sampling["n"], config.reward_truncated)
 
     return joined(ranks.gather(sample_share))
 
@@ -273,9 +273,7 @@ def _evaluate(state: _State, step: int) -> dict[str, float]:
     """One sample for each held-out problem, with the same noise at every step."""
     config, ranks = state.config, state.ranks
     sampling = {"n": 1, "progress": False if ranks.index else None, **_sampling(0, config)}
-    batch = _sample(
-        state.model, state.task, state.held_out, sampling, ranks, Clock(ranks.device), step, config.steps or 0
-    )
+    batch = _sample(state.model, state.task, state.held_out, sampling, config, ranks, Clock(ranks.device), step)
     result = mean_reward(batch)
     margin = f"± {Z * result['reward_stderr']:.3f} (95%, {result['problems']} problems)"
     ranks.say(f"Held-out reward at step {step}: {result['reward']:.3f} {margin}")
