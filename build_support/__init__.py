@@ -1,0 +1,1 @@
+"""What `setup.py` needs to build the CUDA back end. It is not installed."""
