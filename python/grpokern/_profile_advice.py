@@ -2,12 +2,55 @@
 
 from collections.abc import Iterator
 
+from grpokern._config import Config
 from grpokern._profile_decode import Decode, Op
+from grpokern._profile_step import Step
 
 _PRODUCTS = ("qkv", "o", "gate_up", "down", "head")
 _BOUND_BY = {"memory": "memory bandwidth", "arithmetic": "arithmetic", "latency": "launch latency"}
 _NEAR_ROOFLINE = 1.5
 _BUSY_ENOUGH = 0.95
+_HOST_BOUND = 0.8
+
+
+def on_step(step: Step, config: Config) -> Iterator[str]:
+    assert config.max_new_tokens is not None
+    phases = {phase["name"]: phase for phase in step["phases"]}
+    shares = {name: phase["seconds"] / step["seconds"] for name, phase in phases.items()}
+    longest = max(shares, key=shares.__getitem__)
+    yield f"The {longest} is the longest phase, at {shares[longest]:.0%} of a training step."
+
+    if shares["reward"] > 0.15:
+        yield (
+            f"The model is idle for the {shares['reward']:.0%} of a step that the reward takes. "
+            "It gets all completions in one call, so it can grade them in parallel."
+        )
+    if (busy := phases["update"]["gpu_busy_seconds"]) is not None and shares["update"] > 0.25:
+        busy /= phases["update"]["seconds"]
+        cures = ["--compile makes fewer and faster kernels"] * (not config.compile)
+        if busy < _HOST_BOUND:
+            larger = "a larger --micro-batch-tokens, or 0," if config.micro_batch_tokens else "a larger batch"
+            cures.insert(0, f"{larger} gives each launch more work")
+        if config.gradient_checkpointing and (step["peak_bytes"] or 0) < (step["device_bytes"] or 0) / 2:
+            cures.append("over half of the memory is free, so --gradient-checkpointing may be needless")
+        if cures:
+            waiting = ", and otherwise waits for the host" if busy < _HOST_BOUND else ""
+            yield f"The GPU is busy for {busy:.0%} of the update{waiting}: {'; '.join(cures)}."
+    if shares["optimizer"] > 0.15:
+        yield (
+            f"The optimizer takes {shares['optimizer']:.0%} of a step whatever the batch, "
+            "so a larger batch would spread it over more samples."
+        )
+    if (equal := step["zero_advantage_share"]) >= 0.5 and not config.kl_coef:
+        yield (
+            f"{equal:.0%} of the groups had equal rewards, teach nothing and skip the update. "
+            "Expect a longer update once their rewards differ."
+        )
+    if (filled := step["mean_length"] / config.max_new_tokens) < 0.5:
+        yield (
+            f"Responses fill {filled:.0%} of --max-new-tokens on average, and a rollout lasts as long as its longest. "
+            "A lower limit ends the stragglers sooner, but cuts them off."
+        )
 
 
 def on_decode(decode: Decode) -> Iterator[str]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from grpokern._weights import Projection, Weights
 
 _FP32 = 4
+_SUM_TILE = 128  # GK_SUM_TILE
 # These two follow csrc/engine/batch.c: each row reads a short prompt, and each tile of queries a long one.
 _SHORT_PROMPT = 256
 _TILE_QUERIES = 64
@@ -24,25 +25,35 @@ class Cost:
         return Cost(self.minimum + other.minimum, self.extra + other.extra, self.flops + other.flops)
 
 
-def step_costs(weights: Weights, prompt_lengths: Sequence[int], n: int, own: float, norms: int) -> dict[str, Cost]:
-    """For `n` rows of each prompt that hold `own` keys of their own, in a step with `norms` separate norm ops."""
+def step_costs(
+    weights: Weights, prompt_lengths: Sequence[int], n: int, own: float, norms: int = 0, head_sums: bool = True
+) -> dict[str, Cost]:
+    """For `n` rows of each prompt that hold `own` keys of their own.
+
+    The embedding does the first norm, `norms` others are ops of their own, and the products before the rest do theirs.
+    With `head_sums`, the head sums its tiles of logits, and a plain draw reads those sums and one tile.
+    """
     rows, size = len(prompt_lengths) * n, weights.embedding.itemsize
     vocab, width = len(weights.head.matrices[0].weight), weights.embedding.shape[1]
-    residual = rows * width * _FP32
+    residual, hidden = rows * width * _FP32, rows * width * size
     attention = _attention(weights, prompt_lengths, n, own)
     gain = weights.final_gain.nbytes
 
     costs: dict[str, Cost] = defaultdict(Cost)
-    costs["embed"] = Cost(rows * width * size, residual)
-    costs["norm"] = Cost(norms * gain, norms * 2 * (residual + rows * width * size), norms * 4 * rows * width)
+    costs["embed"] = Cost(hidden + gain, residual + hidden, 4 * rows * width)
+    costs["norm"] = Cost(norms * gain, norms * 2 * (residual + hidden), norms * 4 * rows * width)
+    fused = max(0, len(weights.layers) - norms / 2)
+    costs["o"] = costs["down"] = Cost(fused * gain, fused * 2 * residual)
     for layer in weights.layers:
         costs["qkv"] += _product(layer.qkv, rows, size)
         costs["attention"] += attention + Cost(_bytes(layer.q_gain, layer.k_gain))
         costs["o"] += _product(layer.o, rows, size)
         costs["gate_up"] += _product(layer.gate_up, rows, size / 2)  # SwiGLU halves the output
         costs["down"] += _product(layer.down, rows, size)
-    costs["head"] = _product(weights.head, rows, _FP32)
-    costs["sample"] = Cost(0, rows * vocab * _FP32, 4 * rows * vocab)
+    sums = 2 * -(-vocab // _SUM_TILE) * head_sums
+    read = sums + _SUM_TILE if head_sums else vocab
+    costs["head"] = _product(weights.head, rows, _FP32) + Cost(extra=rows * sums * _FP32)
+    costs["sample"] = Cost(0, rows * read * _FP32, 4 * rows * read)
     return dict(costs)
 
 

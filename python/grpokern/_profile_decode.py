@@ -2,11 +2,13 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, TypedDict
+
+import torch
 
 from grpokern import _engine
 from grpokern._generate import generate
@@ -78,15 +80,15 @@ class _Traced(NamedTuple):
 
 
 class DecodeProfiler:
-    """Takes the plain timings when it is made. `finish` traces, which slows the process for good, so it comes last."""
+    """Takes the plain timings when it is made. `finish` traces, and gives the result."""
 
     def __init__(self, model: Any, prompts: list[list[int]], n: int, new_tokens: int, **sampling: Any) -> None:
         self._decoder, self._new_tokens = find_decoder(model), new_tokens
         device = self._decoder.device
         self._n = min(n, _MOST_ROWS[device.type])
         self._prompts = prompts[: _MOST_ROWS[device.type] // self._n]
-        options = {"n": self._n, "max_new_tokens": new_tokens, "eos_token_id": [], "seed": 0, "progress": False}
-        self._rollout = partial(generate, model, self._prompts, **options, **sampling)
+        sampling |= {"n": self._n, "max_new_tokens": new_tokens, "eos_token_id": [], "seed": 0, "progress": False}
+        self._rollout = partial(generate, model, self._prompts, **sampling)
         self._stats = self._rollout().stats  # it also warms up
         if self._stats.steps > new_tokens or self._stats.preemptions:
             raise MemoryError("the KV cache of this batch does not fit in memory at once: profile fewer prompts")
@@ -99,9 +101,11 @@ class DecodeProfiler:
         self._ceilings = measure_ceilings(device, self._dtype)
 
     def finish(self) -> Decode:
-        traced = self._on_gpu() if self._decoder.device.type == "cuda" else self._on_cpu()
+        device = self._decoder.device
+        traced = (trace_gpu if device.type == "cuda" else _trace_cpu)(self._rollout, device, self._new_tokens)
         lengths, own = [len(ids) for ids in self._prompts], (self._new_tokens + 1) / 2
-        costs = step_costs(read_weights(self._decoder, None), lengths, self._n, own, traced.calls["norm"])
+        head_sums = device.type == "cuda" and all(kernel["name"] != "tile_sums" for kernel in traced.kernels["sample"])
+        costs = step_costs(read_weights(self._decoder, None), lengths, self._n, own, traced.calls["norm"], head_sums)
         step = (self._whole - self._first) / (self._new_tokens - 1)
         if traced.busy_seconds is None:  # timestamps cost a CPU nothing, and are steadier than a difference
             step = traced.seconds
@@ -125,41 +129,43 @@ class DecodeProfiler:
             ops=[_op(name, traced, costs.get(name, Cost()), self._ceilings) for name in traced.ops],
         )
 
-    def _on_cpu(self) -> _Traced:
-        with _listening() as heard:
-            self._rollout()
-        ops: dict[str, float] = defaultdict(float)
-        for event, following in pairwise(heard):
-            if event.op and event.op != "end":
-                ops[event.op] += (following.at - event.at) / self._new_tokens
-        return _Traced((heard[-1].at - heard[0].at) / self._new_tokens, None, _first_step(heard)[0], ops, {})
 
-    def _on_gpu(self) -> _Traced:
-        with _listening() as heard:
-            spans, _ = trace(self._rollout, self._decoder.device)
-        calls, launches = _first_step(heard)
-        steps = list(replays(spans, launches))
-        if len(steps) < self._new_tokens:
-            raise OSError(
-                f"torch.profiler recorded {len(steps)} whole decode steps of {self._new_tokens}. Another profiler may "
-                "hold CUPTI; if none does, its buffers are full: ask for fewer new tokens"
-            )
-        seconds: dict[Launch, float] = defaultdict(float)
-        counts: Counter[Launch] = Counter()
-        for step in steps:
-            for launch, charge in charges(step):
-                seconds[launch] += charge / len(steps)
-                counts[launch] += 1
-        kernels = defaultdict(list)
-        for launch, total in seconds.items():
-            op, name, registers, local_bytes = launch
-            each = counts[launch] / len(steps)
-            kernels[op].append(
-                Kernel(name=name, launches=each, seconds=total, registers=registers, local_bytes=local_bytes)
-            )
-        ops = {op: sum(kernel["seconds"] for kernel in listed) for op, listed in kernels.items()}
-        start, end = steps[0][0][1].start, steps[-1][-1][1].end
-        return _Traced((end - start) / len(steps), busy_seconds(spans, start, end) / len(steps), calls, ops, kernels)
+def _trace_cpu(rollout: Callable[[], object], _: torch.device, new_tokens: int) -> _Traced:
+    with _listening() as heard:
+        rollout()
+    ops: dict[str, float] = defaultdict(float)
+    for event, following in pairwise(heard):
+        if event.op and event.op != "end":
+            ops[event.op] += (following.at - event.at) / new_tokens
+    return _Traced((heard[-1].at - heard[0].at) / new_tokens, None, _first_step(heard)[0], ops, {})
+
+
+def trace_gpu(rollout: Callable[[], object], device: torch.device, new_tokens: int) -> _Traced:
+    with _listening() as heard:
+        spans, _ = trace(rollout, device)
+    calls, launches = _first_step(heard)
+    steps = list(replays(spans, launches))
+    if len(steps) < new_tokens:
+        raise OSError(
+            f"torch.profiler recorded {len(steps)} whole decode steps of {new_tokens}. Another profiler may "
+            "hold CUPTI; if none does, its buffers are full: ask for fewer new tokens"
+        )
+    seconds: dict[Launch, float] = defaultdict(float)
+    counts: Counter[Launch] = Counter()
+    for step in steps:
+        for launch, charge in charges(step):
+            seconds[launch] += charge / len(steps)
+            counts[launch] += 1
+    kernels = defaultdict(list)
+    for launch, total in seconds.items():
+        op, name, registers, local_bytes = launch
+        each = counts[launch] / len(steps)
+        kernels[op].append(
+            Kernel(name=name, launches=each, seconds=total, registers=registers, local_bytes=local_bytes)
+        )
+    ops = {op: sum(kernel["seconds"] for kernel in listed) for op, listed in kernels.items()}
+    start, end = steps[0][0][1].start, steps[-1][-1][1].end
+    return _Traced((end - start) / len(steps), busy_seconds(spans, start, end) / len(steps), calls, ops, kernels)
 
 
 @contextmanager

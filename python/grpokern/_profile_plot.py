@@ -8,19 +8,33 @@ from matplotlib.figure import Figure
 
 from grpokern._profile import Report
 from grpokern._profile_decode import Decode
+from grpokern._profile_step import Step
 
 _COLOURS = {"memory": "#0072b2", "arithmetic": "#d55e00", "latency": "#999999"}
 
 
 def save_plot(report: Report, path: Path) -> None:
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    step = report["step"]
+    figure = Figure(figsize=(13.5 if step else 10, 3.8), layout="constrained")
     figure.suptitle(f"{report['model']} on {report['device']}", fontsize="medium", parse_math=False)
-    ops, roofline = figure.subplots(1, 2)
+    *first, ops, roofline = figure.subplots(1, 3 if step else 2)
+    if step:
+        _draw_phases(first[0], step)
     _draw_ops(ops, report["decode"])
     _draw_roofline(roofline, report["decode"])
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=130)
+
+
+def _draw_phases(axes: Axes, step: Step) -> None:
+    names = [phase["name"] for phase in step["phases"]]
+    axes.barh(names, [phase["seconds"] for phase in step["phases"]], color="#b8d8c9", label="elapsed")
+    if busy := [seconds for phase in step["phases"] if (seconds := phase["gpu_busy_seconds"]) is not None]:
+        axes.barh(names, busy, 0.4, color="#00795a", label="GPU busy")
+        axes.legend(frameon=False, fontsize="small")
+    axes.invert_yaxis()
+    axes.set(title=f"A training step: {step['seconds']:.3g} s", xlabel="seconds")
 
 
 def _draw_ops(axes: Axes, decode: Decode) -> None:

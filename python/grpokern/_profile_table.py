@@ -5,12 +5,16 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from grpokern._profile import Report
 from grpokern._profile_decode import Decode, Kernel
+from grpokern._profile_step import Step
 
 _WIDTH = 110
 
 
 def as_text(report: Report) -> str:
-    parts = [f"{report['model']} on {report['device']}", *_decode(report["decode"])]
+    parts = [f"{report['model']} on {report['device']}"]
+    if report["step"]:
+        parts += _step(report["step"], report["data"])
+    parts += _decode(report["decode"])
     parts.append("\n".join(["Advice", *(_wrap(f"- {sentence}", "  ") for sentence in report["advice"])]))
     return "\n\n".join(parts)
 
@@ -26,6 +30,26 @@ def _columns(rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(
         "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip() for first, *rest in rows
     )
+
+
+def _step(step: Step, data: str | None) -> Iterator[str]:
+    workload = "random prompts, with full-length responses and mixed rewards in every group"
+    if data is not None:
+        mixed = 1 - step["zero_advantage_share"]
+        workload = f"{data}, with a mean response of {step['mean_length']:.0f} tokens and {mixed:.0%} of groups mixed"
+    memory = ""
+    if step["peak_bytes"] and step["device_bytes"]:
+        memory = f" Memory peaks at {step['peak_bytes'] / 2**30:.1f} of {step['device_bytes'] / 2**30:.0f} GiB."
+    yield _wrap(f"A training step on {workload}.{memory}")
+
+    def row(name: str, seconds: float, busy: float | None) -> list[str]:
+        cells = [name, f"{seconds * 1e3:,.1f}", f"{seconds / step['seconds']:.0%}"]
+        return cells if busy is None else [*cells, f"{busy * 1e3:,.1f}", f"{busy / seconds:.0%}"]
+
+    rows = [row(phase["name"], phase["seconds"], phase["gpu_busy_seconds"]) for phase in step["phases"]]
+    busy = [seconds for phase in step["phases"] if (seconds := phase["gpu_busy_seconds"]) is not None]
+    heads = ["phase", "ms", "share", "GPU busy ms", "of the phase"][: len(rows[0])]
+    yield _columns([heads, *rows, row("a step", step["seconds"], sum(busy) if busy else None)])
 
 
 def _decode(decode: Decode) -> Iterator[str]:

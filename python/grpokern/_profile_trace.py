@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 
@@ -37,9 +36,11 @@ def trace(work: Callable[[], object], device: torch.device, ranges: bool = False
             torch.cuda.synchronize(device)
     # The raw events: profiler.events() builds a tree, which takes minutes for a rollout's kernels.
     results = profiler.profiler.kineto_results
-    zero, on_device, on_host = results.trace_start_ns(), [], []
+    zero = results.trace_start_ns()
+    on_device: list[Span] = []
+    on_host: list[Span] = []
     for event in results.events():
-        kernel, marked = event.device_type() == DeviceType.CUDA, event.is_user_annotation()
+        kernel, marked = event.device_type().name == "CUDA", event.is_user_annotation()
         if kernel != marked:
             start, end = (event.start_ns() - zero) / 1e9, (event.end_ns() - zero) / 1e9
             (on_device if kernel else on_host).append(Span(start, end, event.name(), event.correlation_id()))
