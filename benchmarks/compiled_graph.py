@@ -11,6 +11,7 @@ from shapes import config_of
 from timing import graph_ms
 
 BACKENDS = {"fa2": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
+torch._dynamo.config.recompile_limit = 64  # past it, a workload would get uncompiled code
 
 
 def rand(*shape: int, scale: float = 1.0) -> Tensor:
@@ -46,9 +47,9 @@ def sample(logits: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def step_ms(shape: str, batch: int, context: int) -> float:
+def step_ms(shape: str, batch: int, context: int, **changes: int) -> float:
     """With the faster of the two attention back ends."""
-    c = config_of(shape)
+    c = config_of(shape, **changes)
     width, heads, kv_heads, size = c.hidden_size, c.num_attention_heads, c.num_key_value_heads, c.head_dim
     sizes = [((heads + 2 * kv_heads) * size, width), (width, heads * size)]
     sizes += [(2 * c.intermediate_size, width), (width, c.intermediate_size)]
@@ -71,5 +72,5 @@ def step_ms(shape: str, batch: int, context: int) -> float:
     times = []
     for backend in BACKENDS.values():
         with sdpa_kernel(backend):
-            times.append(graph_ms(step))
+            times.append(graph_ms(step, replays=15))
     return min(times)

@@ -1,4 +1,4 @@
-"""Fused decode attention beside stock PyTorch, in microseconds a layer, all in CUDA graphs."""
+"""Fused decode attention beside stock PyTorch and FlashInfer, in microseconds a layer, all in CUDA graphs."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +11,10 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import grpokern
 from compiled_graph import BACKENDS, rand, rope_store
+from flashinfer_peer import MISSING, attention_steps
+from grpokern._profile_device import measure_ceilings
+from harness import record, wait_for_turn
+from shapes import DEVICE
 from timing import graph_ms
 
 # q heads, KV heads, head size, prompts, samples, prompt length, tokens generated (the new one included)
@@ -76,15 +80,20 @@ def peers_us(heads: int, kv_heads: int, size: int, prompts: int, n: int, p: int,
 
 
 def main() -> None:
-    print(torch.cuda.get_device_name())
+    for row in ROWS:  # compiles
+        peers_us(*row), attention_steps(*row, layers=1)
+    wait_for_turn()
+    bandwidth = measure_ceilings(DEVICE, torch.bfloat16)["bytes_per_second"]
+    if MISSING:
+        record(way="FlashInfer", skipped=MISSING)
     for row in ROWS:
         _, kv_heads, size, prompts, n, p, r = row
-        ours, peers = ours_us(*row), peers_us(*row)
-        gigabytes = prompts * (p + n * r) * kv_heads * size * 4 / 1e9
-        print(
-            "heads {}/{}, size {}, {}x{}, P={}, R={}:".format(*row), f"{ours:.1f} us, {gigabytes / ours * 1e6:.0f} GB/s"
-        )
-        print("   ", ", ".join(f"{name} {us:.1f} ({us / ours:.2f}x)" for name, us in peers.items()), flush=True)
+        case, layers = "heads {}/{} of {}, {}x{}, P={}, R={}".format(*row), layer_count(size)
+        times = {"grpokern": ours_us(*row), "floor": 1e6 * prompts * (p + n * r) * kv_heads * size * 4 / bandwidth}
+        times |= peers_us(*row)
+        times |= {way: 1e3 * graph_ms(step) / layers for way, step in attention_steps(*row, layers=layers).items()}
+        for way, us in times.items():
+            record(case=case, way=way, us=us, over_ours=us / times["grpokern"])
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ import argparse
 import json
 import math
 import tempfile
-import time
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,6 +20,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from transformers import Qwen2Config, Qwen2ForCausalLM, Qwen2Tokenizer
 
 from grpokern import _arithmetic, grpo
+from harness import record
 
 START_ACCURACY = 0.3
 MAX_NEW_TOKENS = 5  # three digits, the EOS and one to spare
@@ -99,16 +99,11 @@ def stock_generate(
 
 
 def run(name: str, config: grpo.Config) -> dict[str, float]:
-    start = time.perf_counter()
     folder = grpo.train(config)
     before, after = map(json.loads, (folder / "eval.jsonl").read_text().splitlines())
     gaps = [json.loads(line)["logprob_gap"] for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    print(
-        f"LEARNING {name}: held-out {before['reward']:.3f} -> {after['reward']:.3f} on {after['problems']} problems, "
-        f"gain {100 * (after['reward'] - before['reward']):.1f} points, mean log-prob gap {sum(gaps) / len(gaps):.1e}, "
-        f"{time.perf_counter() - start:.0f} s",
-        flush=True,
-    )
+    rewards = {"before": before["reward"], "after": after["reward"], "margin_95": 1.96 * after["reward_stderr"]}
+    record(way=name, problems=after["problems"], **rewards, mean_logprob_gap=sum(gaps) / len(gaps))
     return dict(after)
 
 
@@ -143,7 +138,7 @@ def main() -> None:
         with mock.patch.object(grpo, "generate", stock_generate):
             stock = run("stock rollouts", replace(config, out=f"{scratch}/stock"))
     difference, margin = ours["reward"] - stock["reward"], math.hypot(ours["reward_stderr"], stock["reward_stderr"])
-    print(f"LEARNING ours - stock: {100 * difference:+.1f} points, ± {196 * margin:.1f} from evaluation alone (95%)")
+    record(way="ours - stock", after=difference, margin_95=1.96 * margin)
 
 
 if __name__ == "__main__":

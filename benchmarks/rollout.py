@@ -1,4 +1,4 @@
-"""Whole rollouts beside their peers, in ms a decode step: temperature 1, no EOS, log-probs on."""
+"""Whole rollouts beside their peers and the memory floor, in ms a decode step."""
 
 import argparse
 from functools import partial
@@ -6,61 +6,60 @@ from typing import Any
 
 import torch
 
-import grpokern
 from compiled_graph import step_ms
-from shapes import build
-from timing import wall_seconds
-
-# shape, prompts, samples, prompt length, new tokens
-WORKLOADS = {
-    "small": ("qwen2.5-0.5b", 2, 8, 128, 256),
-    "gsm8k": ("qwen2.5-0.5b", 8, 8, 128, 256),
-    "wide": ("qwen2.5-0.5b", 32, 8, 128, 256),
-    "long": ("qwen3-1.7b", 4, 16, 4096, 512),
-    "large": ("qwen3-8b", 8, 8, 1024, 512),
-}
+from grpokern._profile_device import measure_ceilings
+from harness import record, wait_for_turn
+from shapes import DEVICE, GPU, WORKLOADS, build, rollout_of, step_cost
+from stock import hf_generate
+from timing import Peak, best_seconds
 
 
-def hf_generate(model: Any, prompts: torch.Tensor, n: int, tokens: int, **options: Any) -> None:
-    ids = prompts.repeat_interleave(n, 0)
-    sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "eos_token_id": None}
-    out = model.generate(
-        ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, pad_token_id=0, **sampling, **options
-    )
-    assert out.shape[1] == ids.shape[1] + tokens
+def compiled_graph_ms(name: str, **changes: int) -> float:
+    work = WORKLOADS[name]
+    return step_ms(work.shape, work.rows, work.prompt_length + work.new_tokens // 2, **changes)
 
 
-def run(name: str, with_hf: bool) -> None:
-    shape, prompts, n, p, r = WORKLOADS[name]
-    model, ids = build(shape), torch.randint(1000, 100000, (prompts, p), device="cuda")
-    ours = partial(grpokern.generate, model, ids.tolist(), n=n, max_new_tokens=r, eos_token_id=[], progress=False)
-    torch.cuda.reset_peak_memory_stats()
-    weights = torch.cuda.memory_allocated()
-    first = wall_seconds(ours)
-    ms = 1e3 * min(wall_seconds(ours) for _ in range(2)) / r
-    extra, cache = (torch.cuda.max_memory_allocated() - weights) >> 20, ours().stats.kv_cache_bytes >> 20
-    print(f"{name}: {ms:.3f} ms a step; first call {first:.2f} s; {extra} MiB beyond the weights, {cache} of them KV")
+def warm_hf(name: str) -> dict[str, partial[Any]]:
+    work = WORKLOADS[name]
+    model = build(work.shape)
+    eager = partial(hf_generate, model, rollout_of(model, work).args[1], work.samples, tokens=work.new_tokens)
+    static = partial(eager, cache_implementation="static")
+    eager(), static(), static()  # cuDNN plans for each new length; the graph is compiled, then captured
+    return {"HF static cache, compiled": static, "HF eager": eager}
 
-    def report(peer: str, peer_ms: float) -> None:
-        print(f"    {peer}: {peer_ms:.3f} ms, {peer_ms / ms:.2f}x", flush=True)
 
-    if with_hf:
-        static = partial(hf_generate, model, ids, n, r, cache_implementation="static")
-        report("HF static cache, compiled", 1e3 * min(wall_seconds(static) for _ in range(4)) / r)
-    del model, ours
-    torch.compiler.reset()
+def run(name: str, peers: dict[str, partial[Any]], bandwidth: float) -> None:
+    work = WORKLOADS[name]
+    model = build(work.shape)
+    rollout, peak = rollout_of(model, work), Peak()
+    cache = rollout().stats.kv_cache_bytes >> 20  # it also warms up
+    ours = 1e3 * best_seconds(rollout) / work.new_tokens
+
+    def report(way: str, ms: float, **more: int) -> None:
+        record(workload=name, shape=work.shape, way=way, ms=ms, over_ours=ms / ours, **more)
+
+    report("grpokern", ours, mib_beyond_weights=peak.mib(), kv_mib=cache)
+    report("floor", 1e3 * step_cost(model, work).minimum / bandwidth)
+    del model, rollout
     torch.cuda.empty_cache()
-    report("compiled graph", step_ms(shape, prompts * n, p + r // 2))
+    if GPU:
+        report("compiled graph", compiled_graph_ms(name))
+    for way, peer in peers.items():
+        report(way, 1e3 * best_seconds(peer, budget=2) / work.new_tokens)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=[x for x in WORKLOADS if x != "tiny"])
     parser.add_argument("--hf", nargs="*", choices=WORKLOADS, default=["gsm8k"], help="where to run HF generate too")
     args = parser.parse_args()
-    print(torch.cuda.get_device_name())
+    for name in args.workloads if GPU else []:
+        compiled_graph_ms(name, num_hidden_layers=1)
+    peers = {name: warm_hf(name) for name in args.workloads if name in args.hf}
+    wait_for_turn()
+    bandwidth = measure_ceilings(DEVICE, torch.bfloat16)["bytes_per_second"]
     for name in args.workloads:
-        run(name, name in args.hf)
+        run(name, peers.get(name, {}), bandwidth)
 
 
 if __name__ == "__main__":

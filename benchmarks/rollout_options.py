@@ -10,9 +10,10 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 import grpokern
-from rollout import WORKLOADS, hf_generate
-from shapes import build
-from timing import wall_seconds
+from harness import record, wait_for_turn
+from shapes import WORKLOADS, build, rollout_of
+from stock import hf_generate
+from timing import Peak, best_seconds, wall_seconds
 
 
 def interrupt_seconds(work: Callable[[], object], after: float = 0.5) -> float:
@@ -29,35 +30,32 @@ def interrupt_seconds(work: Callable[[], object], after: float = 0.5) -> float:
 
 
 def main() -> None:
-    shape, prompts, n, p, r = WORKLOADS["gsm8k"]
-    model, ids = build(shape), torch.randint(1000, 100000, (prompts, p), device="cuda")
-    generate = partial(grpokern.generate, model, n=n, max_new_tokens=r, eos_token_id=[], progress=False)
-    rollout = partial(generate, ids.tolist())
+    work = WORKLOADS["gsm8k"]
+    model = build(work.shape)
+    rollout = rollout_of(model, work)
+    generate = partial(grpokern.generate, model, n=work.samples, eos_token_id=[], progress=False)
+    wait_for_turn()
+    record(case="the first call in a process", seconds=wall_seconds(rollout))
+    plain = best_seconds(rollout)
 
-    def step_ms(work: Callable[[], object]) -> float:
-        return 1e3 * min(wall_seconds(work) for _ in range(4)) / r
+    def report(case: str, call: Callable[[], object]) -> None:
+        seconds = best_seconds(call)
+        record(case=case, ms=1e3 * seconds / work.new_tokens, over_plain=seconds / plain)
 
-    def report(name: str, work: Callable[[], object]) -> None:
-        ms = step_ms(work)
-        print(f"{name}: {ms:.3f} ms a step, {ms / plain:.3f} of plain", flush=True)
-
-    plain = step_ms(rollout)
-    print(f"{torch.cuda.get_device_name()}\nplain: {plain:.3f} ms a step")
+    record(case="plain", ms=1e3 * plain / work.new_tokens)
     report("top-p 0.95", partial(rollout, top_p=0.95))
     report("top-k 20, top-p 0.8, penalty 1.1", partial(rollout, top_k=20, top_p=0.8, repetition_penalty=1.1))
-    report("patched model.generate", partial(hf_generate, grpokern.patch(model, strict=True), ids, n, r))
+    grpokern.patch(model, strict=True)
+    report("patched model.generate", partial(hf_generate, model, rollout.args[1], work.samples, work.new_tokens))
 
-    weights = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    many = torch.randint(1000, 100000, (128, p)).tolist()
+    peak, many = Peak(), torch.randint(1000, 100000, (128, work.prompt_length)).tolist()
     out = generate(many, max_new_tokens=8192, eos_token_id=range(0, model.config.vocab_size, 64))
-    peak = torch.cuda.max_memory_allocated() - weights
-    print(f"{len(out)} rows, max_new_tokens 8192, mean length {out.stats.tokens / len(out):.0f}:", end=" ")
-    print(f"{peak >> 20} MiB beyond the weights, {out.stats.kv_cache_bytes >> 20} of them KV")
+    memory = {"mib_beyond_weights": peak.mib(), "kv_mib": out.stats.kv_cache_bytes >> 20}
+    record(case=f"{len(out)} rows, max_new_tokens 8192", mean_length=out.stats.tokens / len(out), **memory)
 
-    print(f"Ctrl-C in decode: {interrupt_seconds(partial(generate, many, max_new_tokens=2048)):.3f} s")
+    record(case="Ctrl-C in decode", seconds=interrupt_seconds(partial(generate, many, max_new_tokens=2048)))
     long = torch.randint(1000, 100000, (32, 30000)).tolist()
-    print(f"Ctrl-C in prefill: {interrupt_seconds(partial(generate, long), after=1.0):.3f} s")
+    record(case="Ctrl-C in prefill", seconds=interrupt_seconds(partial(generate, long), after=1.0))
 
     get_peft_model(model, LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False))
     report("LoRA, rank 16", rollout)

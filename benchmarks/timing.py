@@ -1,19 +1,36 @@
-"""Timers that the benchmarks share."""
+"""Timers and a memory meter that the benchmarks share."""
 
 import statistics
-import time
 from collections.abc import Callable
 
 import torch
 
+from grpokern._profile_device import seconds_of
+from shapes import DEVICE, GPU
+
 
 def wall_seconds(work: Callable[[], object]) -> float:
-    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
-    wait()
-    started = time.perf_counter()
-    work()
-    wait()
-    return time.perf_counter() - started
+    return seconds_of(work, DEVICE)
+
+
+def best_seconds(work: Callable[[], object], budget: float = 1.0) -> float:
+    """The fastest of up to three calls, starting none once `budget` seconds are spent."""
+    times = [wall_seconds(work)]
+    while len(times) < 3 and sum(times) < budget:
+        times.append(wall_seconds(work))
+    return min(times)
+
+
+class Peak:
+    """The most that torch's allocations have grown since this was made. Only a GPU counts them."""
+
+    def __init__(self) -> None:
+        self.before = torch.cuda.memory_allocated()
+        if GPU:
+            torch.cuda.reset_peak_memory_stats()
+
+    def mib(self) -> int:
+        return (torch.cuda.max_memory_allocated() - self.before) >> 20
 
 
 def graph_ms(work: Callable[[], object], replays: int = 30) -> float:

@@ -2,7 +2,7 @@
 
     python benchmarks/training_attention.py [--calling-thread] [workload ...]
 
-Useful TFLOP/s counts each prompt once. The replicated peers do more than that, shown as "done".
+Useful TFLOP/s counts each prompt once. The replicated peers do more than that, given as done_tflops.
 """
 
 import argparse
@@ -23,6 +23,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from triton.testing import do_bench
 
 from grpokern.ops import Layout, dualkv_attention
+from harness import record, wait_for_turn
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -155,15 +156,12 @@ def routes(work: Workload) -> Iterator[tuple[str, tuple[float, float]]]:
 
 
 def report(name: str, work: Workload) -> None:
-    heads = f"heads {work.q_heads}/{work.kv_heads} of {work.head_dim}"
-    print(f"\n{name}: {heads}, {work.tokens} tokens packed, {sum(work.replicas)} replicated")
-    print(f"{'':30}{'forward ms':>11}{'TFLOP/s':>9}{'both ms':>10}{'TFLOP/s':>9}{'done':>6}{'/ DualKV':>10}")
     ours = None
-    for route, (forward, both) in routes(work):
+    for way, (forward, both) in routes(work):
         ours = ours or both
-        useful, done = work.flops(False) / 1e9, work.flops("replicated" in route) / 1e9
-        rates = f"{3.5 * useful / both:9.0f}{3.5 * done / both:6.0f}"
-        print(f"{route:30}{forward:11.3f}{useful / forward:9.0f}{both:10.3f}{rates}{both / ours:9.2f}x", flush=True)
+        useful, done = work.flops(False) / 1e9, work.flops("replicated" in way) / 1e9
+        rates = {"forward_tflops": useful / forward, "tflops": 3.5 * useful / both, "done_tflops": 3.5 * done / both}
+        record(workload=name, way=way, forward_ms=forward, ms=both, **rates, over_ours=both / ours)
 
 
 def main() -> None:
@@ -180,7 +178,7 @@ def main() -> None:
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA device")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, bf16")
+    wait_for_turn()
     with torch.autograd.set_multithreading_enabled(not arguments.calling_thread):
         for name in names:
             report(name, WORKLOADS[name])

@@ -18,18 +18,17 @@ import time
 from typing import Any
 
 import torch
-import trl
 from datasets import Dataset
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
+from transformers import PrinterCallback, TrainerCallback
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
 from trl.trainer.grpo_config import GRPOConfig
 from trl.trainer.grpo_trainer import GRPOTrainer
 
 import grpokern
-from shapes import SHAPES, build, config_of
+from grpokern._profile_workload import as_words, word_tokenizer
+from harness import record, wait_for_turn
+from shapes import GPU, SHAPES, build
 
-GPU = torch.cuda.is_available()
 STEPS = {"patched": 6, "stock": 3, "batching": 3}
 
 
@@ -60,21 +59,6 @@ def zero_batching_caches() -> None:
     kind.__init__ = start_zeroed
 
 
-def make_model(shape: str) -> Any:
-    if shape != "tiny":
-        return build(shape).float()
-    config = config_of("qwen2.5-0.5b")
-    config.update({"num_hidden_layers": 1, "layer_types": config.layer_types[:1], "vocab_size": 512})
-    return AutoModelForCausalLM.from_config(config)
-
-
-def make_tokenizer(vocab: int) -> Any:
-    words = Tokenizer(models.WordLevel({f"<{token}>": token for token in range(vocab)}, "<0>"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    names = ["input_ids", "attention_mask"]
-    return PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<0>", pad_token="<0>", model_input_names=names)
-
-
 def random_reward(completions: list[str], **_: Any) -> list[float | None]:
     return [random.random() for _ in completions]
 
@@ -95,7 +79,7 @@ class Clock(TrainerCallback):
 
 
 def measure(mode: str, args: argparse.Namespace, folder: str) -> float:
-    model = make_model(args.shape)
+    model = build(args.shape).float()
     vocab, steps = model.config.vocab_size, args.steps or STEPS[mode]
     prompts = [random.choices(range(1, vocab), k=args.prompt_length) for _ in range(steps * args.prompts)]
     config = GRPOConfig(
@@ -117,8 +101,10 @@ def measure(mode: str, args: argparse.Namespace, folder: str) -> float:
         model,
         reward_funcs=random_reward,
         args=config,
-        train_dataset=Dataset.from_dict({"prompt": [" ".join(f"<{token}>" for token in ids) for ids in prompts]}),
-        processing_class=make_tokenizer(vocab),
+        train_dataset=Dataset.from_dict({"prompt": [as_words(ids) for ids in prompts]}),
+        processing_class=word_tokenizer(
+            vocab, eos_token="<0>", pad_token="<0>", model_input_names=["input_ids", "attention_mask"]
+        ),
         callbacks=[clock],
     )
     trainer.remove_callback(PrinterCallback)
@@ -133,16 +119,13 @@ def measure(mode: str, args: argparse.Namespace, folder: str) -> float:
     tokens = steps * args.prompts * args.samples * (args.prompt_length + args.new_tokens)
     if trainer.state.num_input_tokens_seen != tokens:
         raise RuntimeError(f"{mode} saw {trainer.state.num_input_tokens_seen} tokens, not {tokens}")
-    seconds = statistics.median(clock.seconds[1:])
-    peak = f", peak {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB" if GPU else ""
-    print(f"{mode}: {seconds:.3f} s a step{peak}", flush=True)
-    return seconds
+    return statistics.median(clock.seconds[1:])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--modes", nargs="+", choices=STEPS, default=list(STEPS))
-    parser.add_argument("--shape", choices=[*SHAPES, "tiny"], default="qwen2.5-0.5b", help="tiny needs no GPU")
+    parser.add_argument("--shape", choices=SHAPES, default="qwen2.5-0.5b", help="tiny needs no GPU")
     parser.add_argument("--prompts", type=int, default=8)
     parser.add_argument("--samples", type=int, default=8)
     parser.add_argument("--prompt-length", type=int, default=128)
@@ -151,15 +134,15 @@ def main() -> None:
     parser.add_argument("--steps", type=int, help=f"2 or more; by default {STEPS}")
     parser.add_argument("--batching", type=json.loads, default={}, help="JSON: changes to ContinuousBatchingConfig")
     args = parser.parse_args()
-    print(f"{torch.cuda.get_device_name() if GPU else 'CPU'}, torch {torch.__version__}, TRL {trl.__version__}")
+    wait_for_turn()
     zero_batching_caches()
     seconds = {}
     for mode in args.modes:
         with tempfile.TemporaryDirectory() as folder:
             seconds[mode] = measure(mode, args, folder)
         gc.collect()
-        if "patched" in seconds and mode != "patched":
-            print(f"patched is {seconds[mode] / seconds['patched']:.1f}x {mode}", flush=True)
+        ratio = {"over_patched": seconds[mode] / seconds["patched"]} if "patched" in seconds else {}
+        record(way=mode, seconds=seconds[mode], gib=torch.cuda.max_memory_allocated() / 2**30, **ratio)
 
 
 if __name__ == "__main__":

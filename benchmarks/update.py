@@ -17,7 +17,9 @@ import torch
 import grpokern
 from grpokern._head import linear_head
 from grpokern.grpo import _compile_layers
+from harness import record, wait_for_turn
 from shapes import build
+from stock import PASS_ROWS, hf_logprobs
 
 
 class Workload(NamedTuple):
@@ -33,7 +35,6 @@ WORKLOADS = {
     "prompt-heavy": Workload(1, 16, 2048, 256, torch.bfloat16, (16,)),
     "gsm8k": Workload(8, 8, 128, 256, torch.float32, (64, 32, 16)),
 }
-STOCK_ROWS = 16
 
 
 class Cost(NamedTuple):
@@ -46,12 +47,10 @@ def autocast(model: Any) -> torch.autocast:
 
 
 def stock(model: Any, prompts: torch.Tensor, responses: torch.Tensor) -> None:
-    length = responses.shape[1]
-    for ids in torch.cat([prompts, responses], 1).split(STOCK_ROWS):
+    for ids in torch.cat([prompts, responses], 1).split(PASS_ROWS):
         with autocast(model):
-            logits = model(ids, use_cache=False, logits_to_keep=length + 1).logits[:, :-1]
-        logits.float().log_softmax(-1).gather(-1, ids[:, -length:, None]).sum().backward()
-        del logits
+            total = hf_logprobs(model, ids, responses.shape[1]).sum()
+        total.backward()
 
 
 def ours(model: Any, prompts: list[list[int]], responses: list[list[int]], rows: int) -> None:
@@ -81,8 +80,8 @@ def measure(label: str, model: Any, update: Callable[[], None], peer: Cost | Non
         times.append(1e3 * (time.perf_counter() - start))
     cost = Cost(statistics.median(times[2:]), torch.cuda.max_memory_allocated() / 2**30)
     norm = torch.nn.utils.get_total_norm([p.grad.float() for p in model.parameters() if p.grad is not None])
-    ratios = f", {peer.ms / cost.ms:.2f}x stock in {cost.gib / peer.gib:.2f} of its memory" if peer else ""
-    print(f"UPDATE {label}: {cost.ms:.1f} ms, {cost.gib:.1f} GiB, gradient norm {norm:.5g}{ratios}", flush=True)
+    ratios = {"speed_over_stock": peer.ms / cost.ms, "memory_over_stock": cost.gib / peer.gib} if peer else {}
+    record(case=label, **cost._asdict(), gradient_norm=norm.item(), **ratios)
     return cost
 
 
@@ -94,7 +93,7 @@ def run(name: str, work: Workload, shape: str, compiled: bool) -> None:
     responses = tokens((len(prompts), work.response_length))
     update = partial(ours, model, prompts.tolist(), responses.tolist())
 
-    peer = measure(f"{name}, stock, {STOCK_ROWS} rows at a time", model, partial(stock, model, prompts, responses))
+    peer = measure(f"{name}, stock, {PASS_ROWS} rows at a time", model, partial(stock, model, prompts, responses))
     torch.cuda.empty_cache()
     measure(f"{name}, our head alone", model, partial(head, model, responses))
     for rows in work.micro_batches:
@@ -105,13 +104,23 @@ def run(name: str, work: Workload, shape: str, compiled: bool) -> None:
             measure(f"{name}, ours compiled, {rows} rows at a time", model, partial(update, rows), peer)
 
 
+def compile_ahead(work: Workload, shape: str) -> None:
+    """The layers of any depth share their compiled code."""
+    model = build(shape, num_hidden_layers=2).to(work.weights).train()
+    _compile_layers(model)
+    responses = torch.randint(1000, (work.samples, work.response_length)).tolist()
+    ours(model, [[1] * work.prompt_length] * work.samples, responses, work.samples)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", default="qwen2.5-0.5b")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--compiled", nargs="*", choices=WORKLOADS, default=["gsm8k"], help="also with compiled layers")
     args = parser.parse_args()
-    print(torch.cuda.get_device_name(), args.shape)
+    for name in set(args.workloads) & set(args.compiled):
+        compile_ahead(WORKLOADS[name], args.shape)
+    wait_for_turn()
     for name in args.workloads:
         run(name, WORKLOADS[name], args.shape, name in args.compiled)
         torch.cuda.empty_cache()

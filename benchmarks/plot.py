@@ -1,0 +1,69 @@
+"""Draws the README's plot from the JSON that run.py wrote. It needs no GPU."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+DOCS = Path(__file__).parents[1] / "docs"
+RESULTS, PLOT = DOCS / "benchmarks.json", DOCS / "benchmarks.svg"
+OURS, PEER, FLOOR = "#0072b2", "#a6a6a6", "#222222"
+PHASES = {"rollout": OURS, "reward": "#009e73", "update": "#e69f00", "optimizer": "#cc79a7"}
+
+Rows = list[dict[str, Any]]
+
+
+def draw_rollouts(axes: Axes, rows: Rows) -> None:
+    ms = {(row["workload"], row["way"]): row["ms"] for row in rows}
+    names = [name for name, way in ms if way == "compiled graph"]
+    for offset, way, colour in (-0.2, "grpokern", OURS), (0.2, "compiled graph", PEER):
+        places = [place + offset for place in range(len(names))]
+        ratios = [ms[name, way] / ms[name, "floor"] for name in names]
+        label = way if colour == OURS else "PyTorch, compiled, in one CUDA graph"
+        bars = axes.barh(places, ratios, 0.38, color=colour, label=label)
+        axes.bar_label(bars, [f"{ms[name, way]:.3g} ms" for name in names], padding=3, fontsize="small")
+    axes.axvline(1, color=FLOOR, linewidth=1, linestyle="--", label="memory floor")
+    shapes = {row["workload"]: row["shape"] for row in rows}
+    axes.set_yticks(range(len(names)), [f"{name}\n{shapes[name]}" for name in names], fontsize="small")
+    axes.set(title="A decode step", xlabel="time, in multiples of the floor")
+
+
+def draw_steps(axes: Axes, rows: Rows) -> None:
+    ways, reached = [row["way"].replace(", ", ",\n") for row in rows], [0.0] * len(rows)
+    for phase, colour in PHASES.items():
+        seconds = [row[f"{phase}_seconds"] for row in rows]
+        bars = axes.barh(ways, seconds, 0.6, left=reached, color=colour, label=phase)
+        reached = [sum(pair) for pair in zip(reached, seconds, strict=True)]
+    axes.bar_label(bars, [f"{row['step_seconds']:.3g} s" for row in rows], padding=3, fontsize="small")
+    axes.tick_params("y", labelsize="small")
+    axes.set(title="A whole training step on gsm8k", xlabel="seconds")
+
+
+def draw(results: dict[str, Any], path: Path) -> None:
+    panels = {"rollout": draw_rollouts, "train_step": draw_steps}
+    names = [name for name in panels if results.get(name, {}).get("rows")]
+    if not names:
+        print(f"No plot: it needs the table {' or '.join(panels)}")
+        return
+    figure = Figure(figsize=(5.2 * len(names), 3.8), layout="constrained")
+    for name, axes in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):
+        panels[name](axes, results[name]["rows"])
+        axes.invert_yaxis()
+        axes.set_xlim(0, 1.15 * axes.get_xlim()[1])
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False, fontsize="small", ncols=4, loc="upper center", bbox_to_anchor=(0.42, -0.16))
+    figure.suptitle(", ".join(sorted({results[name]["device"] for name in names})), fontsize="medium")
+    with matplotlib.rc_context({"svg.hashsalt": "grpokern"}):  # the same figures give the same file
+        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", type=Path, default=RESULTS)
+    parser.add_argument("--plot", type=Path, default=PLOT)
+    args = parser.parse_args()
+    draw(json.loads(args.json.read_text()), args.plot)

@@ -1,0 +1,25 @@
+"""Hugging Face's own ways to sample and to score: the peers of several tables."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+PASS_ROWS = 16  # in a pass of the stock update
+
+
+def hf_generate(model: Any, prompts: Any, n: int, tokens: int, **options: Any) -> Tensor:
+    """The new tokens of `n` samples of each prompt, at temperature 1 with no EOS."""
+    ids = torch.as_tensor(prompts, device=model.device).repeat_interleave(n, 0)
+    sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "eos_token_id": None}
+    out: Tensor = model.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, pad_token_id=0, **sampling, **options
+    )
+    assert out.shape[1] == ids.shape[1] + tokens
+    return out[:, -tokens:]
+
+
+def hf_logprobs(model: Any, ids: Tensor, length: int) -> Tensor:
+    """Of each row's last `length` tokens, with its prompt replicated and whole logits."""
+    logits: Tensor = model(ids, use_cache=False, logits_to_keep=length + 1).logits[:, :-1]
+    return logits.float().log_softmax(-1).gather(-1, ids[:, -length:, None])[..., 0]

@@ -1,0 +1,60 @@
+"""The benchmark command, on a tiny model. No figure is judged here."""
+
+import importlib
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+import grpokern
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    return importlib.import_module
+
+
+def run_tables(script, monkeypatch, folder, *arguments):
+    files = ["--json", f"{folder}/b.json", "--plot", f"{folder}/b.svg"]
+    monkeypatch.setattr(sys, "argv", ["run.py", *files, *arguments])
+    return script("run").main(), json.loads((folder / "b.json").read_text())
+
+
+def test_a_table_is_written_and_drawn(script, monkeypatch, tmp_path):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    status, results = run_tables(script, monkeypatch, tmp_path, "train_step --workload tiny --ways eager")
+    assert status == 0
+    assert [row["way"] for row in results["train_step"]["rows"]] == ["grpokern", "HF eager, stock update"]
+    assert "A whole training step" in (tmp_path / "b.svg").read_text()
+
+
+def test_a_table_that_fails_or_hangs_loses_nothing(script, monkeypatch, tmp_path):
+    runner = script("run")
+    monkeypatch.setattr(runner, "HERE", tmp_path)
+    monkeypatch.setattr(runner, "DEVICE", "print('CPU')")
+    start = f"import time; print({runner.READY!r}, flush=True); input(); print({runner.ROW!r} + '{{}}', flush=True); "
+    for name, end in {"ragged": "1 / 0", "sampler": "time.sleep(600)", "scaling": "pass"}.items():
+        (tmp_path / f"{name}.py").write_text(start + end)
+    (tmp_path / "b.json").write_text('{"update": {"status": "earlier"}}')
+    status, results = run_tables(script, monkeypatch, tmp_path, "--timeout", "3", "ragged", "sampler", "scaling")
+    assert status == 1
+    assert [table["status"] for table in results.values()] == [
+        "earlier",
+        "failed with status 1",
+        "stopped after 3 s",
+        "ok",
+    ]
+    assert results["ragged"]["rows"] == results["sampler"]["rows"] == results["scaling"]["rows"] == [{}]
+    assert "ZeroDivisionError" in results["ragged"]["output"][-1]
+
+
+def test_the_ragged_model_draws_its_lengths_and_counts_down(script):
+    model = script("shapes").build("tiny", tie_word_embeddings=False)
+    start = script("ragged").rig(model, cap=128)
+    out = grpokern.generate(model, [[900, start]], n=256, max_new_tokens=128, eos_token_id=1, seed=0)
+    assert all(ids == list(range(ids[0], 0, -1)) for ids in out.completion_ids)
+    lengths = sorted(map(len, out.completion_ids))
+    assert 20 <= lengths[128] <= 30  # 200 / 1024 of the cap
+    assert lengths[0] < 8 < 80 < lengths[-1]
