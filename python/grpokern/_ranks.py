@@ -82,6 +82,9 @@ class Ranks:
         for pending in [dist.all_reduce(parameter.grad, async_op=True) for parameter in parameters]:
             pending.wait()
 
+    def bar(self, **options: Any) -> Any:
+        return tqdm(**options, disable=True) if self.index else tqdm(**options)
+
     def say(self, text: str) -> None:
         if self.index == 0:
             with tqdm.external_write_mode():

@@ -17,7 +17,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from grpokern import generate, score
 from grpokern._batch import Batch, describe, joined, rewarded, sample_record, telling_rows
@@ -75,7 +74,7 @@ def train(config: Config, reward: Reward | None = None, dataset: Any = None) -> 
         where = ranks.device if ranks.count == 1 else f"{ranks.count} ranks"
         ranks.say(f"Training on {where} with {len(state.problems)} problems, from step {done}, in {run.folder}")
 
-        with tqdm(total=config.steps, initial=done, desc="train", unit="step", disable=ranks.index > 0) as bar:
+        with ranks.bar(total=config.steps, initial=done, desc="train", unit="step") as bar:
             for step in range(done, config.steps + 1):
                 if step > done:
                     metrics, samples = _step(state, step)
