@@ -87,7 +87,28 @@ static void check_device(const argument *arg, int type, int id) {
     }
 }
 
-static const DLManagedTensorVersioned *import(const argument *arg, PyObject *tensor) {
+static const char MANAGED[] = "dltensor_versioned";
+
+static void end_loan(PyObject *capsule) {
+    DLManagedTensorVersioned *managed = PyCapsule_GetPointer(capsule, MANAGED);
+    if (managed->deleter) managed->deleter(managed);
+}
+
+/* Through the table of C functions that the tensor's type may offer. Unlike torch's Python methods, which would take
+ * most of a call's host time, it passes a tensor that requires a gradient. */
+static PyObject *borrow_in_c(PyObject *tensor) {
+    PyObject *table = PyObject_GetAttrString((PyObject *)Py_TYPE(tensor), "__dlpack_c_exchange_api__");
+    const DLPackExchangeAPI *api = table ? PyCapsule_GetPointer(table, "dlpack_exchange_api") : NULL;
+    Py_XDECREF(table); /* what it points to lives as long as the process */
+    DLManagedTensorVersioned *managed = NULL;
+    if (!api || api->header.version.major != 1 || api->managed_tensor_from_py_object_no_sync(tensor, &managed) != 0)
+        return NULL;
+    PyObject *capsule = PyCapsule_New(managed, MANAGED, end_loan);
+    if (!capsule && managed->deleter) managed->deleter(managed);
+    return capsule;
+}
+
+static PyObject *borrow_in_python(const argument *arg, PyObject *tensor) {
     int type = 0, id = 0;
     PyObject *device = PyObject_CallMethod(tensor, "__dlpack_device__", NULL);
     if (!device || !PyArg_Parse(device, "(ii)", &type, &id)) refuse_export(arg);
@@ -101,17 +122,29 @@ static const DLManagedTensorVersioned *import(const argument *arg, PyObject *ten
     PyObject *none = keywords ? PyTuple_New(0) : NULL;
     PyObject *method = none ? PyObject_GetAttrString(tensor, "__dlpack__") : NULL;
     PyObject *capsule = method ? PyObject_Call(method, none, keywords) : NULL;
+    Py_XDECREF(method);
+    Py_XDECREF(none);
+    Py_XDECREF(keywords);
+    return capsule;
+}
+
+static const DLManagedTensorVersioned *import(const argument *arg, PyObject *tensor) {
+    PyObject *capsule = borrow_in_c(tensor);
+    if (!capsule) {
+        PyErr_Clear(); /* if the tensor is at fault, its Python method says so without a C++ stack trace */
+        capsule = borrow_in_python(arg, tensor);
+    }
+    if (arg->call->failed) return NULL;
     /* The capsule is left unconsumed, so its own destructor ends the loan. */
-    const DLManagedTensorVersioned *managed = capsule ? PyCapsule_GetPointer(capsule, "dltensor_versioned") : NULL;
+    const DLManagedTensorVersioned *managed = capsule ? PyCapsule_GetPointer(capsule, MANAGED) : NULL;
     if (!managed || PyList_Append(arg->call->capsules, capsule) < 0) {
         refuse_export(arg);
     } else if (managed->version.major != 1) {
         REFUSE(arg, PyExc_TypeError, "uses DLPack version %u, and we read version 1", managed->version.major);
+    } else {
+        check_device(arg, managed->dl_tensor.device.device_type, managed->dl_tensor.device.device_id);
     }
     Py_XDECREF(capsule);
-    Py_XDECREF(method);
-    Py_XDECREF(none);
-    Py_XDECREF(keywords);
     return arg->call->failed ? NULL : managed;
 }
 

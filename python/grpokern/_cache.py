@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeVar, cast
 
 import numpy as np
 import torch
@@ -11,8 +10,6 @@ import _grpokern
 from _grpokern import PAGE_TOKENS, Sequence
 from grpokern._checks import integer
 from grpokern._device import queue_on
-
-Maybe = TypeVar("Maybe", bound=torch.Tensor | None)
 
 
 @dataclass(frozen=True, repr=False)
@@ -145,14 +142,10 @@ def decode_attention(
     arena = step._arena
     if out is None:
         out = arena.new_empty(getattr(q, "shape", ()))
+    elif getattr(out, "requires_grad", False):
+        raise TypeError("out requires a gradient, and decode_attention gives none")
     if scale is None:
         scale = arena.shape[-1] ** -0.5
-    q, k, v, q_norm, k_norm, inv_freq = _data(q), _data(k), _data(v), _data(q_norm), _data(k_norm), _data(inv_freq)
     with queue_on(arena.device) as queue:
         step._plan.attend(out, q, k, v, arena, layer, q_norm, k_norm, inv_freq, eps, rope_scale, scale, queue)
     return out
-
-
-def _data(x: Maybe) -> Maybe:
-    """DLPack refuses tensors that require a gradient, such as a norm's weight."""
-    return cast(Maybe, x.detach()) if isinstance(x, torch.Tensor) and x.requires_grad else x

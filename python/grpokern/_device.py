@@ -1,16 +1,20 @@
 """What the extension needs to know about torch's devices."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
 
+def queue_of(device: torch.device) -> tuple[int, int]:
+    """The extension's `queue` argument: torch's current stream and its thread count."""
+    if device.type == "cuda":
+        return torch.cuda.current_stream(device.index).cuda_stream, 1
+    return 0, torch.get_num_threads()
+
+
 @contextmanager
 def queue_on(device: torch.device) -> Iterator[tuple[int, int]]:
-    """Yields the extension's `queue` argument: torch's current stream and its thread count."""
-    if device.type != "cuda":
-        yield 0, torch.get_num_threads()
-        return
-    with torch.cuda.device(device):  # torch exports tensors of the current device only
-        yield torch.cuda.current_stream().cuda_stream, 1
+    """Yields `queue_of(device)` with that device current, which a tensor's `__dlpack__` may insist on."""
+    with torch.cuda.device(device.index) if device.type == "cuda" else nullcontext():
+        yield queue_of(device)

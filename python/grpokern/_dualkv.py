@@ -15,8 +15,7 @@ import torch
 from torch import Tensor
 
 import _grpokern
-
-_DLPACK_CUDA = 2
+from grpokern._device import queue_of
 
 
 @dataclass
@@ -71,25 +70,6 @@ def _read(table: Tensor) -> tuple[list[int], list[int]]:
     return numbers[:count], numbers[count:]
 
 
-class _Loan:
-    """Lends a tensor to the extension. Torch's own DLPack methods would take most of a call's host time."""
-
-    __slots__ = ("tensor",)
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return (_DLPACK_CUDA, self.tensor.get_device()) if self.tensor.is_cuda else self.tensor.__dlpack_device__()
-
-    def __dlpack__(self, *_: object, **__: object) -> object:
-        return torch._C._to_dlpack_versioned(self.tensor)
-
-
-def _queue(q: Tensor) -> tuple[int, int]:
-    return (torch._C._cuda_getCurrentRawStream(q.get_device()), 1) if q.is_cuda else (0, torch.get_num_threads())
-
-
 def _plan(
     table: Tensor, q: Tensor, k: Tensor, backward: bool, deterministic: bool, queue: tuple[int, int]
 ) -> _grpokern.DualKVPlan:
@@ -102,9 +82,9 @@ def _plan(
     if plan is None:
         if q.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("layout has no plan yet: run the same call once before capturing it in a CUDA graph")
-        native = _grpokern.DualKVPlan(plans.segments, _Loan(q), _Loan(k), backward, deterministic, queue)
+        native = _grpokern.DualKVPlan(plans.segments, q, k, backward, deterministic, queue)
         storage = q.new_empty(native.bytes, dtype=torch.uint8)
-        native.upload(_Loan(storage), queue)
+        native.upload(storage, queue)
         uploaded = torch.cuda.current_stream(q.device).record_event() if q.is_cuda else None
         plan = plans.by_use[use] = _Plan(native, storage, stream, uploaded)
     elif plan.stream != stream and plan.uploaded is not None and not torch.cuda.is_current_stream_capturing():
@@ -125,12 +105,12 @@ def _empty_gradients(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tenso
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, table: Tensor, scale: float | None, deterministic: bool
 ) -> tuple[Tensor, Tensor]:
-    queue = _queue(q)
+    queue = queue_of(q.device)
     plan = _plan(table, q, k, False, False, queue)
     out, lse = _empty_outputs(q)
     scratch = q.new_empty(plan.scratch_bytes, dtype=torch.uint8)
     scale = q.shape[2] ** -0.5 if scale is None else scale
-    plan.forward(_Loan(out), _Loan(lse), _Loan(q), _Loan(k), _Loan(v), _Loan(scratch), scale, queue)
+    plan.forward(out, lse, q, k, v, scratch, scale, queue)
     return out, lse
 
 
@@ -147,13 +127,12 @@ def _backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     if not d_out.is_contiguous() or d_out.data_ptr() % 16:  # autograd chose its strides, not the caller
         d_out = d_out.clone(memory_format=torch.contiguous_format)
-    queue = _queue(q)
+    queue = queue_of(q.device)
     plan = _plan(table, q, k, True, deterministic, queue)
     dq, dk, dv = _empty_gradients(q, k, v)
     scratch = q.new_empty(plan.scratch_bytes, dtype=torch.uint8)
     scale = q.shape[2] ** -0.5 if scale is None else scale
-    saved = _Loan(out), _Loan(lse), _Loan(q), _Loan(k), _Loan(v)
-    plan.backward(_Loan(dq), _Loan(dk), _Loan(dv), _Loan(d_out), *saved, _Loan(scratch), scale, queue)
+    plan.backward(dq, dk, dv, d_out, out, lse, q, k, v, scratch, scale, queue)
     return dq, dk, dv
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from _grpokern import UnsupportedError
-from grpokern._sharding import is_sharding_hook
+from grpokern._sharding import all_modules, is_sharding_hook
 
 # The prefix of each family's class names. All share one layout of modules.
 FAMILIES = {"qwen2": "Qwen2", "qwen3": "Qwen3", "llama": "Llama", "mistral": "Mistral", "smollm3": "SmolLM3"}
@@ -16,12 +16,22 @@ _FIXED_ROPE = ("default", "linear", "yarn", "llama3")
 def unwrap(module: Any) -> Any:
     """Looks through torch.compile and DDP."""
     while True:
-        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        if "module" in module._modules and isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
             module = module.module
         elif "_orig_mod" in module._modules:
             module = module._orig_mod
         else:
             return module
+
+
+def member(module: Any, name: str) -> Any:
+    """A parameter or submodule, as `getattr` gives it. That is slow, as it finds them only after an AttributeError."""
+    if name not in module.__dict__:
+        if name in module._parameters:
+            return module._parameters[name]
+        if name in module._modules:
+            return module._modules[name]
+    return getattr(module, name)
 
 
 def inner_model(model: Any) -> Any:
@@ -58,7 +68,7 @@ def check_positions(decoder: Any, tokens: int) -> None:
         raise UnsupportedError("model: attention that is not causal (config.is_causal) is not supported")
     default = decoder.config.sliding_window if decoder.config.model_type == "mistral" else None
     for layer in layers_of(decoder):
-        window = getattr(layer.self_attn, "sliding_window", default)
+        window = getattr(member(layer, "self_attn"), "sliding_window", default)
         if window is not None and tokens > window:
             raise UnsupportedError(
                 f"model: a sequence of {tokens} tokens would exceed its sliding window of {window}, "
@@ -73,23 +83,25 @@ def check_unmodified(decoder: Any) -> None:
         raise UnsupportedError(f"model: {type(decoder).__name__} has its own forward, which the engine would skip")
     if decoder.config.hidden_act not in ("silu", "swish"):
         raise UnsupportedError(f"model: the activation '{decoder.config.hidden_act}' is not supported, only SiLU")
-    for name, module in decoder.named_modules():
+    for module in filter(is_altered, all_modules(decoder)):
+        name = next(name for name, other in decoder.named_modules() if other is module)
         if _has_hook(module):
             raise UnsupportedError(f"model: {name or 'it'} has a forward hook, which the engine would skip")
-        if _has_other_forward(module):
-            raise UnsupportedError(
-                f"model: the forward of {name or 'the model'} was replaced, and the engine would skip it"
-            )
+        raise UnsupportedError(
+            f"model: the forward of {name or 'the model'} was replaced, and the engine would skip it"
+        )
 
 
 def is_altered(module: nn.Module) -> bool:
     """Whether calling it does more than its class's forward."""
+    if not (module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__):
+        return False
     return _has_hook(module) or _has_other_forward(module)
 
 
 def _has_hook(module: nn.Module) -> bool:
     hooks = module._forward_hooks, module._forward_pre_hooks
-    return any(hooks) and not all(_is_inert(hook) for table in hooks for hook in table.values())
+    return not all(_is_inert(hook) for table in hooks for hook in table.values())
 
 
 def _has_other_forward(module: nn.Module) -> bool:
@@ -123,7 +135,7 @@ def check_tensor(tensor: torch.Tensor, name: str) -> None:
     if type(tensor) not in (torch.Tensor, nn.Parameter) or not tensor.is_floating_point() or tensor.itemsize < 2:
         kind = f"{type(tensor).__name__} of {tensor.dtype}"
         raise UnsupportedError(f"model: {name} is a {kind}. Quantised and sharded weights are not supported")
-    if tensor.device.type not in ("cpu", "cuda"):
+    if not (tensor.is_cuda or tensor.is_cpu):
         raise UnsupportedError(
             f"model: {name} is on the {tensor.device.type} device, and only cpu and cuda are supported"
         )

@@ -20,10 +20,23 @@ def is_sharding_hook(hook: Any) -> bool:
     return (getattr(hook, "__module__", None) or "").startswith(_FSDP2)
 
 
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """What `model.modules()` yields, parents first, without the names that take most of its time."""
+    modules, seen = [model], {model}
+    for module in modules:
+        for child in module._modules.values():
+            if child is not None and child not in seen:
+                seen.add(child)
+                modules.append(child)
+    return modules
+
+
 def _instances(modules: list[nn.Module], package: str, name: str) -> list[Any]:
     # Nothing is an instance of a class that was never imported.
     kind = getattr(sys.modules.get(package), name, None)
-    return [] if kind is None else [module for module in modules if isinstance(module, kind)]
+    if kind is None or not any(issubclass(found, kind) for found in set(map(type, modules))):
+        return []
+    return [module for module in modules if isinstance(module, kind)]
 
 
 def _refuse(sharding: str) -> UnsupportedError:
@@ -32,7 +45,7 @@ def _refuse(sharding: str) -> UnsupportedError:
 
 def sharded_units(model: nn.Module) -> list[Any]:
     """The FSDP2 units of `model`. Raises for other sharding, alike on every rank and with no communication."""
-    modules = list(model.modules())
+    modules = all_modules(model)
     if _instances(modules, "torch.distributed.fsdp", "FullyShardedDataParallel"):
         raise _refuse("FSDP1 (FullyShardedDataParallel)")
     units = _instances(modules, "torch.distributed.fsdp", "FSDPModule")

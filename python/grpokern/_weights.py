@@ -6,7 +6,7 @@ import torch
 
 from _grpokern import UnsupportedError
 from grpokern._lora import active_module, split_linear, stack_adapters
-from grpokern._model import FAMILIES, check_class, check_tensor, check_unmodified, layers_of, unwrap
+from grpokern._model import FAMILIES, check_class, check_tensor, check_unmodified, layers_of, member, unwrap
 
 _COMPUTE_DTYPES = {"cuda": (torch.bfloat16, torch.float16), "cpu": (torch.float32, torch.bfloat16)}
 
@@ -58,17 +58,17 @@ def read_weights(decoder: Any, dtype: torch.dtype | None) -> Weights:
     embedding = active_module(body.embed_tokens)
     check_class(embedding, "Embedding", "embed_tokens")
     check_tensor(embedding.weight, "embed_tokens")
-    attention, norm = unwrap(layers[0].self_attn), active_module(body.norm)
+    attention = unwrap(layers[0].self_attn)
     device = embedding.weight.device
     dtype = _compute_dtype(getattr(attention.q_proj, "weight", embedding.weight), device, dtype)
     reader = _Reader(FAMILIES[decoder.config.model_type], device, dtype, decoder.config.rms_norm_eps)
-    read = tuple(reader.layer(layer, f"layers.{index}.") for index, layer in enumerate(layers))
+    read = reader.layers(layers)
     q, k, _ = read[0].qkv.matrices
     weights = Weights(
         embedding=reader.tensor(embedding.weight, "embed_tokens"),
         layers=read,
-        final_gain=reader.gain(norm, "norm"),
-        head=reader.projection(decoder, "", "lm_head"),
+        final_gain=reader.gains({"": body}, "norm")[0],
+        head=reader.projections({"": decoder}, "lm_head")[0],
         inv_freq=body.rotary_emb.inv_freq.to(device, torch.float32),
         q_heads=len(q.weight) // attention.head_dim,
         kv_heads=len(k.weight) // attention.head_dim,
@@ -92,7 +92,10 @@ def _compute_dtype(weight: torch.Tensor, device: torch.device, asked: torch.dtyp
 
 
 class _Reader:
-    """Passes on tensors that the engine can read where they lie, and stages a copy of the others."""
+    """Passes on tensors that the engine can read where they lie, and stages a copy of the others.
+
+    It reads one part of all the layers at a time. `parents` maps the prefix of a part's name to its parent module.
+    """
 
     def __init__(self, family: str, device: torch.device, dtype: torch.dtype, eps: float) -> None:
         self.family, self.device, self.dtype, self.eps = family, device, dtype, eps
@@ -104,43 +107,62 @@ class _Reader:
             raise UnsupportedError(
                 f"model: {name} is on {tensor.device} and embed_tokens on {self.device}: use one device"
             )
-        aligned = not tensor.is_cuda or tensor.data_ptr() % 16 == 0
-        if tensor.dtype == self.dtype and tensor.is_contiguous() and aligned:
-            return tensor.detach()
-        if tensor not in self.staged:
-            self.staged[tensor] = torch.empty(tensor.shape, dtype=self.dtype, device=self.device)
-        return self.staged[tensor]
+        if tensor.dtype == self.dtype and tensor.is_contiguous() and (tensor.is_cpu or tensor.data_ptr() % 16 == 0):
+            return tensor.detach()  # which keeps the memory, should the parameter's `data` be replaced meanwhile
+        copy = self.staged.get(tensor)
+        if copy is None:
+            copy = torch.empty_like(tensor, dtype=self.dtype, memory_format=torch.contiguous_format)
+            self.staged[tensor] = copy
+        return copy
 
-    def gain(self, norm: Any, name: str) -> torch.Tensor:
-        norm = active_module(norm)
-        check_class(norm, f"{self.family}RMSNorm", name)
-        if norm.variance_epsilon != self.eps:
-            raise UnsupportedError(f"model: {name} has an epsilon other than the config's, which is not supported")
-        return self.tensor(norm.weight, name)
+    def gains(self, parents: dict[str, Any], name: str) -> list[torch.Tensor]:
+        gains = []
+        for prefix, parent in parents.items():
+            norm = active_module(member(parent, name))
+            check_class(norm, f"{self.family}RMSNorm", prefix + name)
+            if norm.variance_epsilon != self.eps:
+                raise UnsupportedError(
+                    f"model: {prefix}{name} has an epsilon other than the config's, which is not supported"
+                )
+            gains.append(self.tensor(member(norm, "weight"), prefix + name))
+        return gains
 
-    def projection(self, parent: Any, prefix: str, *names: str) -> Projection:
-        parts = [split_linear(getattr(parent, name), prefix + name) for name in names]
-        lowering, adapters = stack_adapters(parts, self.dtype)
-        matrices = []
-        for name, part, adapter in zip(names, parts, adapters, strict=True):
-            bias = None if part.bias is None else self.tensor(part.bias, prefix + name)
-            matrices.append(Matrix(self.tensor(part.weight, prefix + name), bias, adapter))
-        return Projection(tuple(matrices), lowering)
+    def projections(self, parents: dict[str, Any], *names: str) -> list[Projection]:
+        groups = [
+            [split_linear(member(parent, name), prefix + name) for name in names] for prefix, parent in parents.items()
+        ]
+        projections = []
+        for prefix, parts, (lowering, adapters) in zip(
+            parents, groups, stack_adapters(groups, self.dtype), strict=True
+        ):
+            matrices = []
+            for name, part, adapter in zip(names, parts, adapters, strict=True):
+                bias = None if part.bias is None else self.tensor(part.bias, prefix + name)
+                matrices.append(Matrix(self.tensor(part.weight, prefix + name), bias, adapter))
+            projections.append(Projection(tuple(matrices), lowering))
+        return projections
 
-    def layer(self, layer: Any, prefix: str) -> Layer:
-        attention, mlp = unwrap(layer.self_attn), unwrap(layer.mlp)
-        check_class(layer, f"{self.family}DecoderLayer", prefix[:-1])
-        check_class(attention, f"{self.family}Attention", f"{prefix}self_attn")
-        check_class(mlp, f"{self.family}MLP", f"{prefix}mlp")
-        normed = self.family == "Qwen3"
-        return Layer(
-            attention_gain=self.gain(layer.input_layernorm, f"{prefix}input_layernorm"),
-            qkv=self.projection(attention, f"{prefix}self_attn.", "q_proj", "k_proj", "v_proj"),
-            q_gain=self.gain(attention.q_norm, f"{prefix}self_attn.q_norm") if normed else None,
-            k_gain=self.gain(attention.k_norm, f"{prefix}self_attn.k_norm") if normed else None,
-            rope=self.family != "SmolLM3" or bool(attention.use_rope),
-            o=self.projection(attention, f"{prefix}self_attn.", "o_proj"),
-            mlp_gain=self.gain(layer.post_attention_layernorm, f"{prefix}post_attention_layernorm"),
-            gate_up=self.projection(mlp, f"{prefix}mlp.", "gate_proj", "up_proj"),
-            down=self.projection(mlp, f"{prefix}mlp.", "down_proj"),
+    def checked(self, modules: dict[str, Any], kind: str) -> dict[str, Any]:
+        for prefix, module in modules.items():
+            check_class(module, self.family + kind, prefix[:-1])
+        return modules
+
+    def layers(self, modules: list[Any]) -> tuple[Layer, ...]:
+        layers = self.checked({f"layers.{index}.": layer for index, layer in enumerate(modules)}, "DecoderLayer")
+        attentions, mlps = (
+            self.checked({f"{prefix}{name}.": unwrap(member(layer, name)) for prefix, layer in layers.items()}, kind)
+            for name, kind in (("self_attn", "Attention"), ("mlp", "MLP"))
         )
+        normed, absent = self.family == "Qwen3", [None] * len(layers)
+        fields = (
+            self.gains(layers, "input_layernorm"),
+            self.projections(attentions, "q_proj", "k_proj", "v_proj"),
+            self.gains(attentions, "q_norm") if normed else absent,
+            self.gains(attentions, "k_norm") if normed else absent,
+            [self.family != "SmolLM3" or bool(attention.use_rope) for attention in attentions.values()],
+            self.projections(attentions, "o_proj"),
+            self.gains(layers, "post_attention_layernorm"),
+            self.projections(mlps, "gate_proj", "up_proj"),
+            self.projections(mlps, "down_proj"),
+        )
+        return tuple(map(Layer._make, zip(*fields, strict=True)))
