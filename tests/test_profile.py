@@ -177,6 +177,12 @@ def test_it_times_the_users_reward_on_the_users_data(tmp_path, monkeypatch, prof
     assert any("100% of the groups had equal rewards" in sentence for sentence in report["advice"])
 
 
+def test_a_prompt_past_the_context_is_refused(tmp_path, capsys):
+    tiny_model("llama").config.save_pretrained(tmp_path)
+    assert main(["profile", "--model", str(tmp_path), "--random-weights", "--prompt-length", "9000"]) == 1
+    assert "the prompt length is 9000, but the model's context is 8192" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -41,11 +41,11 @@ def _draw_ops(axes: Axes, decode: Decode) -> None:
     ops = decode["ops"]
     for bound, colour in _COLOURS.items():
         if places := [place for place, op in enumerate(ops) if op["bound"] == bound]:
-            axes.barh(places, [ops[place]["seconds"] * 1e6 for place in places], color=colour, label=bound)
-    axes.plot([op["roofline_seconds"] * 1e6 for op in ops], range(len(ops)), "k|", markersize=14, label="roofline")
+            axes.barh(places, [ops[place]["seconds"] * 1e3 for place in places], color=colour, label=bound)
+    axes.plot([op["roofline_seconds"] * 1e3 for op in ops], range(len(ops)), "k|", markersize=14, label="roofline")
     axes.set_yticks(range(len(ops)), [op["name"] for op in ops])
     axes.invert_yaxis()
-    axes.set(title=f"A decode step: {decode['step_seconds'] * 1e3:.3g} ms", xlabel="microseconds")
+    axes.set(title=f"A decode step: {decode['step_seconds'] * 1e3:.3g} ms", xlabel="ms")
     axes.legend(frameon=False, fontsize="small")
 
 

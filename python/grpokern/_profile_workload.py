@@ -29,6 +29,8 @@ def as_words(ids: list[int]) -> str:
 
 def made_up_state(config: Config, model: Any, prompt_length: int) -> grpo._State:
     """The loop's state with random prompts, no EOS, and mixed rewards in every group. `model` loses its EOS."""
+    if prompt_length >= (context := model.config.max_position_embeddings):
+        raise ValueError(f"the prompt length is {prompt_length}, but the model's context is {context}")
     model.config.eos_token_id = model.generation_config.eos_token_id = None
     vocab = model.config.vocab_size
     rows = [{"prompt": as_words(ids)} for ids in random_prompts(vocab, config.prompts_per_step, prompt_length)]
