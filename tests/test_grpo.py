@@ -115,6 +115,9 @@ def test_a_long_prompt_is_reported_before_anything_is_written(config, tmp_path):
         {"resume": "no"},
         {"out": ""},
         {"device": "gpu"},
+        {"inner_epochs": 0},
+        {"lora_rank": -1},
+        {"report_to": "tensorboard,mlflow"},
     ],
 )
 def test_a_bad_setting_is_named(setting):
@@ -122,13 +125,13 @@ def test_a_bad_setting_is_named(setting):
         grpo.Config(**setting)
 
 
-def test_command_line(start, tmp_path):
+def test_command_line(config, tmp_path):
     (tmp_path / "rows.jsonl").write_text(
         "\n".join(json.dumps({"question": f"{i}+1?", "answer": i + 1}) for i in range(20))
     )
     parser = argparse.ArgumentParser()
     _cli_train.add_arguments(parser)
-    flags = ["--model", start, "--data", str(tmp_path / "rows.jsonl"), "--out", str(tmp_path / "run"), "--seed", "3"]
+    flags = ["--model", config.model, "--data", str(tmp_path / "rows.jsonl"), "--out", str(tmp_path / "run"), "--seed", "3"]
     flags += ["--max-new-tokens", "4", "--device", "cpu"]
     _cli_train.run(parser.parse_args([*flags, "--steps", "1"]))
     _cli_train.run(parser.parse_args([*flags, "--steps", "2", "--resume"]))
@@ -138,5 +141,5 @@ def test_command_line(start, tmp_path):
 
 
 def test_flags_load_without_torch():
-    code = "import sys, grpokern._cli_train; print('torch' in sys.modules)"
+    code = "import sys, grpokern._cli_train, grpokern._cli_eval; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -59,7 +59,7 @@ def test_a_crash_between_any_two_writes_resumes_to_the_same_run(config, tmp_path
 KILLED = """
 import os, signal, sys, time, torch
 from dataclasses import replace
-from grpokern import grpo
+from grpokern import _checkpoint, grpo
 from runs import ROWS, low_token, small_config
 from test_run_folder import long_config
 
@@ -72,7 +72,7 @@ def save(state, file, save=torch.save):
             os._exit(0)
         os.kill(os.getpid(), signal.SIGKILL)
 
-torch.save = save
+torch.save, _checkpoint.draw = save, lambda *_: None
 grpo.train(long_config(small_config(*sys.argv[1:])), low_token, ROWS)
 """
 

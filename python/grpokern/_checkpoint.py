@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.utils import logging
 
 from grpokern._atomic import LOCK, locked, replace_files, replacing
 from grpokern._config import Config
@@ -207,4 +208,9 @@ def _shapes(weights: dict[str, torch.Tensor]) -> dict[str, torch.Size]:
 
 
 def _export(folder: Path, model: Any, tokenizer: Any, **options: Any) -> None:
-    replace_files(folder, lambda to: (model.save_pretrained(to, **options), tokenizer.save_pretrained(to)))
+    # Or each checkpoint would leave a progress bar in the terminal.
+    hook = logging.set_tqdm_hook(lambda bar, args, keywords: bar(*args, **keywords | {"disable": True}))
+    try:
+        replace_files(folder, lambda to: (model.save_pretrained(to, **options), tokenizer.save_pretrained(to)))
+    finally:
+        logging.set_tqdm_hook(hook)
