@@ -131,8 +131,8 @@ def test_command_line(config, tmp_path):
     )
     parser = argparse.ArgumentParser()
     _cli_train.add_arguments(parser)
-    flags = ["--model", config.model, "--data", str(tmp_path / "rows.jsonl"), "--out", str(tmp_path / "run"), "--seed", "3"]
-    flags += ["--max-new-tokens", "4", "--device", "cpu"]
+    flags = ["--model", config.model, "--data", str(tmp_path / "rows.jsonl"), "--out", str(tmp_path / "run")]
+    flags += ["--seed", "3", "--max-new-tokens", "4", "--device", "cpu"]
     _cli_train.run(parser.parse_args([*flags, "--steps", "1"]))
     _cli_train.run(parser.parse_args([*flags, "--steps", "2", "--resume"]))
     assert [row["step"] for row in records(tmp_path / "run")] == [1, 2]
