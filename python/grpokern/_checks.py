@@ -1,8 +1,11 @@
 """Checks of plain arguments, with messages that name them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from numbers import Integral, Real
 from typing import Any
+
+MAX_PROMPTS = 1 << 24
+MAX_PACKED = 1 << 30  # tokens or segments in one pass: GK_MAX_TOKENS
 
 
 def integer(name: str, value: object, low: int, high: int) -> int:
@@ -19,6 +22,12 @@ def number(name: str, value: object, low: float, high: float) -> float:
     if not low <= float(value) <= high:  # NaN fails too
         raise ValueError(f"{name} must be between {low:g} and {high:g}, got {value}")
     return float(value)
+
+
+def at_most(name: str, items: object, limit: int, unit: str) -> None:
+    """Refuses by length alone, before anything is copied."""
+    if isinstance(items, Sized) and getattr(items, "ndim", 1) and len(items) > limit:
+        raise ValueError(f"{name} has {len(items)} {unit}, past the limit of {limit}")
 
 
 def listed(ids: Any) -> list[Any]:

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from grpokern._checks import MAX_PACKED, at_most
+
 Ids = NDArray[np.int64]
 
 
@@ -27,12 +29,15 @@ class Packed:
 
 def read_rows(name: str, rows: Any, vocab: int) -> list[Ids]:
     """Checks a batch of token-id sequences."""
+    at_most(name, rows, MAX_PACKED, "rows")
     if hasattr(rows, "tolist"):
+        at_most(f"{name}[0]", rows[0] if getattr(rows, "ndim", 0) == 2 and len(rows) else None, MAX_PACKED, "tokens")
         rows = rows.tolist()
     if isinstance(rows, str | bytes) or not isinstance(rows, Iterable):
         raise TypeError(f"{name} must be a list of token-id lists, not {type(rows).__name__}")
     checked = []
     for index, row in enumerate(rows):
+        at_most(f"{name}[{index}]", row, MAX_PACKED, "tokens")
         try:
             ids = np.array(array("q", list(row.tolist() if hasattr(row, "tolist") else row)), np.int64)
         except (TypeError, OverflowError) as error:
@@ -57,6 +62,12 @@ def pack(prompts: list[Ids], completions: list[Ids]) -> Packed:
         if not prompt.size:
             raise ValueError(f"prompt_ids[{row}] is empty: nothing would predict the completion's first token")
         groups.setdefault(prompt.tobytes(), {}).setdefault(completion.tobytes(), []).append(row)
+    total = sum(
+        prompts[next(iter(group.values()))[0]].size + sum(completions[rows[0]][:-1].size for rows in group.values())
+        for group in groups.values()
+    )
+    if total > MAX_PACKED:
+        raise ValueError(f"the rows pack into {total} tokens, past the limit of {MAX_PACKED}: score them in parts")
 
     segments: list[Ids] = []
     positions, parents, predictors, targets = [], [], [], []

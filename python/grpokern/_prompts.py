@@ -7,9 +7,13 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from grpokern._checks import MAX_PACKED, MAX_PROMPTS, at_most
+
 
 def as_batch(prompts: Any) -> list[Any]:
     """A list with one entry per prompt, from one prompt or several."""
+    if not isinstance(prompts, str):
+        at_most("prompts", prompts, MAX_PROMPTS, "rows")
     prompts = _plain(prompts)
     if isinstance(prompts, str):
         return [prompts]
@@ -46,6 +50,7 @@ def _with_one_bos(ids: list[int], tokenizer: PreTrainedTokenizerBase) -> list[in
 def _encode(prompt: Any, tokenizer: PreTrainedTokenizerBase | None, name: str) -> list[int]:
     if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
         raise TypeError(f"{name} must be a string, a chat or a list of token ids, got {type(prompt).__name__}")
+    at_most(name, prompt, MAX_PACKED, "characters" if isinstance(prompt, str) else "tokens")
     ids: Any = prompt
     if prompt and is_text(prompt):
         if tokenizer is None:

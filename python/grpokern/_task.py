@@ -88,10 +88,3 @@ class Task:
             return f"{problems[index].where}, completion {shown!r}"
 
         return self._grader.grade(lists, describe, step, steps)
-
-    def rewards(self, problems: list[Problem], texts: list[str], completion_ids: list[list[int]]) -> list[float]:
-        values = self.grade(problems, texts, completion_ids).values
-        for value, problem in zip(values, problems, strict=True):
-            if math.isnan(value):
-                raise ValueError(f"reward gave None for {problem.where}")
-        return values
