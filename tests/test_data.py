@@ -1,9 +1,11 @@
 import json
 import re
+from unittest.mock import Mock
 
+import datasets
 import pytest
 
-from grpokern._data import load_problems
+from grpokern._data import load_eval_problems, load_problems
 
 ROWS = [
     {"question": "Zoë has 3 pens.\u2028How many?", "answer": "She has 3.\n#### 3"},
@@ -12,8 +14,8 @@ ROWS = [
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
 
 
-def load(data="unused", dataset=None, held_out=256, need_answers=True):
-    return load_problems(str(data), dataset, held_out, need_answers=need_answers)
+def load(data="unused", dataset=None, held_out=256, need_answers=True, **options):
+    return load_problems(str(data), dataset, held_out, need_answers=need_answers, **options)
 
 
 def numbered(count):
@@ -99,12 +101,81 @@ def test_arithmetic_is_right_and_its_splits_share_no_sum():
     [("gsm8k", ("openai/gsm8k", "main")), ("owner/name", ("owner/name", None)), ("owner/name:a", ("owner/name", "a"))],
 )
 def test_hub_names(monkeypatch, data, asked):
-    datasets = pytest.importorskip("datasets")
     splits = {"train": datasets.Dataset.from_list(ROWS), "test": datasets.Dataset.from_list(numbered(5))}
     monkeypatch.setattr(datasets, "load_dataset", lambda *name: {asked: datasets.DatasetDict(splits)}[name])
     train, held_out = load(data, held_out=3)
     assert [problem.columns for problem in train] == ROWS
     assert [problem.prompt[:3] for problem in held_out] == ["Say"] * 3
+
+
+@pytest.mark.parametrize(
+    ("failure", "error", "message"),
+    [
+        (ConnectionError("offline"), OSError, "owner/name is not a local file.*hub: offline"),
+        (ValueError("Config name is missing"), ValueError, r"owner/name.*\[:CONFIG\]: Config name is missing"),
+        (RuntimeError("Dataset scripts are no longer supported"), ValueError, "owner/name.*scripts"),
+    ],
+)
+def test_hub_failures(monkeypatch, failure, error, message):
+    monkeypatch.setattr(datasets, "load_dataset", Mock(side_effect=failure))
+    with pytest.raises(error, match=message):
+        load("owner/name")
+
+
+def test_a_hub_dataset_with_only_a_test_split_serves_for_evaluation(monkeypatch):
+    splits = datasets.DatasetDict(test=datasets.Dataset.from_list(numbered(5)))
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_: splits)
+    assert [len(part) for part in load(dataset=ROWS, eval_data="owner/name", held_out=4)] == [2, 4]
+    assert len(load_eval_problems("owner/name", None, None, need_answers=True)) == 5
+
+
+def test_eval_data_takes_the_place_of_the_held_out_rows(tmp_path):
+    (tmp_path / "other.csv").write_text("question,answer\nNew,1\nSay 3,3\n")
+    with pytest.warns(UserWarning, match=r"1 prompts of eval_data are also trained on, such as .*other\.csv, line 3"):
+        train, held_out = load(dataset=numbered(50), eval_data=str(tmp_path / "other.csv"))
+    assert (len(train), {problem.prompt for problem in held_out}) == (50, {"New", "Say 3"})
+
+
+def test_evaluation_reads_the_held_out_split_or_the_only_one():
+    def count(dataset, limit=None):
+        return len(load_eval_problems("unused", dataset, limit, need_answers=True))
+
+    assert [count(numbered(9)), count(numbered(9), 4), count({"train": numbered(9), "validation": ROWS})] == [9, 4, 2]
+    with pytest.raises(ValueError, match="no 'test' or 'validation' split"):
+        count({"train": ROWS, "hard": ROWS})
+
+
+def test_named_columns():
+    row = {"prompt": "unused", "task": {"text": "Say 7"}, "answer": "Seven", "gold": "7", "level": 2}
+    (problem,), _ = load(dataset=[row], prompt_column="task.text", answer_column="gold")
+    assert (problem.prompt, problem.is_question) == ("Say 7", True)
+    assert problem.columns == {"task": {"text": "Say 7"}, "answer": "7", "gold": "7", "level": 2}
+    for options, message in [
+        ({"prompt_column": "text"}, r"dataset\[0\]: no value for 'text' among the fields \['prompt', 'task'"),
+        ({"answer_column": "solution", "need_answers": False}, r"dataset\[0\]: no 'solution' among the fields"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            load(dataset=[row], **options)
+
+
+@pytest.mark.parametrize("empty", ["", " ", None, float("nan")])
+def test_a_named_answer_is_never_empty(empty):
+    rows = [{"prompt": "a", "gold": "Paris"}, {"prompt": "b", "gold": empty}]
+    with pytest.raises(ValueError, match=r"dataset\[1\]: 'gold' is empty"):
+        load(dataset=rows, answer_column="gold", need_answers=False)
+
+
+def test_a_whole_conversation_is_no_prompt():
+    chat = [{"role": "user", "content": "1 + 1?"}, {"role": "assistant", "content": "2"}]
+    with pytest.raises(ValueError, match="'messages' ends with the assistant's reply"):
+        load(dataset=[{"messages": chat, "answer": 2}], prompt_column="messages")
+
+
+def test_tables_in_memory():
+    rows = [{"prompt": [{"role": "user", "content": f"Say {index}"}], "answer": index} for index in range(3)]
+    table = datasets.Dataset.from_list(rows)
+    for dataset in table, table.to_dict(), table.to_pandas(), table.to_iterable_dataset(), iter(rows):
+        assert [{"prompt": problem.prompt, **problem.columns} for problem in load(dataset=dataset)[0]] == rows
 
 
 def test_gsm8k_loads_whole(gsm8k):

@@ -1,7 +1,9 @@
 import json
 
+import numpy as np
 import pytest
 
+from grpokern._answers import gold_answer
 from grpokern.rewards import math_reward
 
 CASES = [
@@ -47,6 +49,37 @@ CASES = [
     ("1/0", 1, 0),
     ("no number", 0, 0),
     ("", 0, 0),
+    ("#### 1e9999", 1, 0),
+    ("1e3", "1,000", 1),
+    ("7", "007", 1),
+    ("0,125", "0.125", 0),
+    ("1\N{NARROW NO-BREAK SPACE}250 euros", 1250, 1),
+    ("It falls to \N{EN DASH}10", -10, 1),
+    ("pages 5\N{EN DASH}10", 10, 1),
+    (r"\boxed{1\frac{1}{2}}", 1.5, 1),
+    (r"\boxed{1\frac{1}{2}}", "11/2", 0),
+    (r"\boxed{-2 \frac{1}{4}}", -2.25, 1),
+    (r"\boxed{-\frac{-1}{2}}", 0.5, 1),
+    (r"\boxed{3 - \frac{1}{2}}", 0.5, 0),
+    (r"\boxed{\frac{1}{2}3}", "1/23", 0),
+    (r"so \frac{1}{2}^2", 0.5, 0),
+    ("2½ cups", 2.5, 1),
+    ("so 2²", 2, 0),
+    (r"\boxed{12 \text{ cm}^2}", 12, 1),
+    ("an area of 12 m^2", 12, 1),
+    (r"\boxed{12x^2}", 12, 0),
+    (r"\boxed{5!}", 5, 0),
+    (r"\boxed{x >= 7}", 7, 0),
+    (r"\boxed{x = 1, x = 7}", 7, 0),
+    (r"\boxed{x = 1 \text{ or } x = 7}", 7, 0),
+    (r"\boxed{3 + 4 = 7}", 7, 1),
+    ("0.3", 0.1 + 0.2, 1),
+    ("1/3", 1 / 3, 1),
+    ("0.333", 1 / 3, 0),
+    ("0.1", float(np.float32(0.1)), 1),
+    ("0.10001", float(np.float32(0.1)), 0),
+    ("9007199254740993", float(9007199254740993), 1),
+    ("4503599627370497", 4503599627370496.0, 0),
     ("18", "9 * 2 = <<9*2=18>>18\n#### 18", 1),
     ("18", r"So 9 * 2 = $\boxed{18}$.", 1),
 ]
@@ -63,13 +96,50 @@ def test_takes_chats_and_other_columns():
 
 
 @pytest.mark.timeout(60)  # quadratic time would take hours
-@pytest.mark.parametrize("piece", ["9", "1,000", ",000", "1.", "-", "#", " ", "{", r"\boxed{", r"\frac{1", "8^", "1e9"])
+@pytest.mark.parametrize(
+    "piece",
+    [
+        "9",
+        "1,000",
+        ",000",
+        "1.",
+        "-",
+        "#",
+        " ",
+        "{",
+        r"\boxed{",
+        r"\frac{1",
+        "8^",
+        "1e9",
+        "1 or ",
+        "1, ",
+        r"1\frac12",
+        " m",
+    ],
+)
 def test_long_repeats_finish(piece):
-    text = piece * 200_000
+    text = piece * (400_000 // len(piece))
     assert math_reward([text, rf"\boxed{{{text}}}", f"#### {text}"], [7] * 3) == [0.0] * 3
+    assert gold_answer(text) != 7
 
 
-@pytest.mark.parametrize("gold", ["", "Paris", None, float("nan"), "3 or 4", r"2\sqrt{3}", "x^2", "5 apples\n####"])
+@pytest.mark.parametrize(
+    "gold",
+    [
+        "",
+        "Paris",
+        None,
+        float("nan"),
+        "3 or 4",
+        r"2\sqrt{3}",
+        "x^2",
+        "5 apples\n####",
+        "#DIV/0!",
+        "2-Jan",
+        "0,125",
+        True,
+    ],
+)
 def test_unreadable_gold_is_an_error(gold):
     with pytest.raises(ValueError, match=r"answer\[1\] is not a number"):
         math_reward(["1", "2"], [1, gold])

@@ -49,16 +49,12 @@ _NOT_ONE_VALUE = re.compile(r"[<>!]=|\d\}?(?:[,;]|[\s{]++(?:or|and)\b)[\s}]*+[a-
 _BOX = re.compile(r"\\boxed\s*+\{")
 _BRACE = re.compile(r"[{}]")
 
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\b\.?"
-# Whole cells that hold digits, but not the number that a reader of digits would take from them.
+MONTH = r"(?i:(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?)"
+IS_DATE = "is a date, perhaps a fraction that a spreadsheet changed: format the column as text"
+# Whole answers that hold digits, but not the number that a reader of digits would take from them.
 _LOOKALIKES = {
-    "is a date, perhaps a fraction that a spreadsheet changed: format the column as text": re.compile(
-        rf"\d++[-./ ]++{_MONTH}[-./ \d]*+|{_MONTH}[-./ ]++\d[-,./ \d]*+|\d++([-./])\d++\1\d++(?:[ T][\d:.+Z]++)?", re.I
-    ),
+    IS_DATE: re.compile(rf"\d++-{MONTH}(?:-\d++)?|{MONTH}-\d++|\d++([-./])\d++\1\d++(?:[ T][\d:.+Z]++)?"),
     "is a spreadsheet's formula or error": re.compile(r"#[A-Z][A-Z/0]*+[!?]?|Err:\d++|=[$(]*+[A-Z].*"),
-    "may be negative: write a minus sign in front, or nothing around it": re.compile(
-        r"[$€£]?\s*+\([$€£]?[\d,.]++\)|[$€£]?[\d,.]++-"
-    ),
     "has a comma that does not set off thousands: write decimals with a point": re.compile(
         r"-?(?:0,\d++|[\d. ]++,(?:\d{1,2}|\d{4,}+))"
     ),

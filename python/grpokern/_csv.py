@@ -11,12 +11,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from grpokern._answers import IS_DATE, MONTH
 from grpokern._rows import Columns, Rows, folded
 
 _LINES_ABOVE_HEADER = 20
 _CHAT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content)["']""")
 _TOTAL = re.compile(r"(?:grand |sub)?totals?:?|sum:?", re.IGNORECASE)
 _ROUNDED = re.compile(r"-?\d(?:\.(?P<decimals>\d+))?E\+(?P<exponent>1[1-9]|[2-9]\d)")  # Excel, from 12 digits on
+_NEGATIVE = re.compile(r"[$€£]?\s*\([$€£]?[\d,.]+\)|[$€£]?[\d,.]+-")
+_DATE = re.compile(rf"\d+[./ ]+{MONTH}[./ \d]*|{MONTH}[./ ]+\d[,./ \d]*")
 _EITHER_MARK = re.compile(r"(?<![\d.,])[1-9]\d{0,2}[.,]\d{3}(?![.,]?\d)")
 
 Record = tuple[int, list[str]]  # its first line, and its cells
@@ -102,7 +105,11 @@ def _prompt(where: str, cell: str) -> Any:
 
 
 def _check_answer(where: str, cell: str, separator: str) -> None:
-    """Refuses numbers that look whole, but which a spreadsheet may have changed."""
+    """Refuses what reads as one number, but may stand for another in a spreadsheet."""
+    if _NEGATIVE.fullmatch(cell):
+        raise ValueError(f"{where}: the answer {cell} may be negative: write a minus sign in front, or the bare number")
+    if _DATE.fullmatch(cell):
+        raise ValueError(f"{where}: the answer {cell!r} {IS_DATE}")
     if (rounded := _ROUNDED.fullmatch(cell)) and len(rounded["decimals"] or "") < int(rounded["exponent"]):
         raise ValueError(
             f"{where}: the answer {cell} looks like a long number that a spreadsheet rounded: format the column as "

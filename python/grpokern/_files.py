@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from grpokern._csv import read_csv
-from grpokern._rows import HELD_OUT_SPLITS, PROMPT_NAMES, Columns, Rows, Splits, splits_of
+from grpokern._rows import HELD_OUT_SPLITS, Columns, Rows, Splits, splits_of
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
@@ -25,7 +25,7 @@ def read_file(path: Path, columns: Columns) -> Splits:
         return splits_of(str(path), _read_parquet(path))
     if suffix in (".csv", ".tsv"):
         return {"train": read_csv(path, _read_text(path), columns)}
-    return _read_json(path, _read_text(path))
+    return _read_json(path, _read_text(path), columns)
 
 
 def _read_text(path: Path) -> str:
@@ -47,16 +47,20 @@ def _read_parquet(path: Path) -> list[dict[str, Any]]:
     return rows
 
 
-def _read_json(path: Path, text: str) -> Splits:
+def _read_json(path: Path, text: str, columns: Columns) -> Splits:
     """JSONL and JSON alike, since `.json` often names the former: many values are rows, and one may be a table."""
     values = list(_json_values(path, text))
-    if len(values) == 1 and (table := _table(values[0][1])) is not None:
+    if len(values) == 1 and (table := _table(values[0][1], columns)) is not None:
         return splits_of(str(path), table)
     return {"train": values}
 
 
-def _table(value: Any) -> Any:
+def _table(value: Any, columns: Columns) -> Any:
     """What holds the rows in a file's only value, or None if that value is itself a row."""
+
+    def is_row(item: object) -> bool:
+        return isinstance(item, Mapping) and any(name in item for name in columns.prompt_names)
+
     if not isinstance(value, Mapping):
         return value if isinstance(value, list) else None
     lists = {key: item for key, item in value.items() if isinstance(item, list) and item}
@@ -65,10 +69,11 @@ def _table(value: Any) -> Any:
         return None  # a row with a chat
     if any(split in records for split in ("train", *HELD_OUT_SPLITS)):
         return records
+    if all(map(is_row, value.values())):
+        return list(value.values())  # rows by their ids
     if all(isinstance(item, list | Mapping) for item in value.values()) and not records:
         return value  # columns
-    is_row = any(name in value for name in PROMPT_NAMES)
-    return next(iter(records.values())) if len(records) == 1 and not is_row else None  # as in {"data": [...]}
+    return next(iter(records.values())) if len(records) == 1 and not is_row(value) else None  # as in {"data": [...]}
 
 
 def _json_values(path: Path, text: str) -> Rows:

@@ -15,6 +15,7 @@ from statistics import fmean
 from typing import Any
 
 from grpokern._reward import Function, raised_at
+from grpokern._rows import folded
 
 Lists = dict[str, list[Any]]  # keywords with an item for each completion
 Describe = Callable[[int], str]  # names the sample at an index
@@ -71,21 +72,21 @@ class _Caller:
     def __init__(self, function: Function, offered: list[str]) -> None:
         self._function, self._is_new = function, True
         self.name: str = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
-        self._keywords = {*offered, *_RUN_KEYWORDS}
+        self._keywords = {name: name for name in (*offered, *_RUN_KEYWORDS)}  # to the list or object that each gets
         try:
             # A decorator may add or fill arguments, so the function that it wraps says nothing certain.
             parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
         except (TypeError, ValueError):  # a built-in
             return
-        for p in parameters:
-            if (
-                p.default is p.empty
-                and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-                and p.name not in self._keywords
-            ):
-                raise ValueError(f"reward {self.name} takes {p.name!r}, but the data gives it only {offered}")
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        spelt = {folded(name): name for name in offered}
+        for p in named:
+            if p.name not in self._keywords and p.default is p.empty:
+                if folded(p.name) not in spelt:
+                    raise ValueError(f"reward {self.name} takes {p.name!r}, but the data gives it only {offered}")
+                self._keywords[p.name] = spelt[folded(p.name)]
         if all(p.kind != p.VAR_KEYWORD for p in parameters):
-            self._keywords &= {p.name for p in parameters}
+            self._keywords = {p.name: self._keywords[p.name] for p in named if p.name in self._keywords}
 
     def start(self, lists: Lists, run: dict[str, Any], describe: Describe) -> Callable[[], list[float | None]]:
         """Calls the function, and returns a way to wait for its checked result."""
@@ -105,9 +106,9 @@ class _Caller:
 
     def _call(self, lists: Lists, run: dict[str, Any]) -> Callable[[], Any]:
         # Copies, since a function may sort or empty the lists that the next one is to get.
-        keywords = run | {name: list(values) for name, values in lists.items()}
+        given = run | {name: list(values) for name, values in lists.items()}
         try:
-            result = self._function(**{name: value for name, value in keywords.items() if name in self._keywords})
+            result = self._function(**{name: given[key] for name, key in self._keywords.items() if key in given})
             if inspect.isawaitable(result):
                 return asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop()).result
             result = list(result) if inspect.isgenerator(result) or isinstance(result, map) else result
@@ -123,10 +124,10 @@ class _Caller:
         try:
             return wait()
         except TypeError:
-            if is_new and self._keywords.issuperset(_RUN_KEYWORDS):
+            if is_new and self._keywords.keys() >= set(_RUN_KEYWORDS):
                 with suppress(Exception):
                     result = self._call(lists, {})()
-                    self._keywords -= set(_RUN_KEYWORDS)
+                    self._keywords = {name: key for name, key in self._keywords.items() if key in lists}
                     return result
             raise
 
@@ -174,7 +175,10 @@ def _line_of(error: Exception) -> list[tuple[str, int | None]]:
 
 
 async def _awaited(result: Awaitable[Any]) -> Any:
-    return await result
+    try:
+        return await result
+    except (SystemExit, KeyboardInterrupt) as error:  # these would end the loop, and leave the run waiting for ever
+        raise RuntimeError(f"an async reward raised {error!r}") from error
 
 
 @cache

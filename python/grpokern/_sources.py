@@ -1,7 +1,6 @@
 """Finds the rows that a name stands for: the built-in task, a file, a folder or a hub dataset."""
 
 import re
-from itertools import chain
 from pathlib import Path
 
 from grpokern import _arithmetic
@@ -9,6 +8,7 @@ from grpokern._files import SUFFIXES, read_file
 from grpokern._rows import HELD_OUT_SPLITS, Columns, Rows, Splits, splits_of
 
 _HUB_ALIASES = {"gsm8k": "openai/gsm8k:main", "openai/gsm8k": "openai/gsm8k:main"}
+_SHARD = re.compile(r"\d+-of-\d+[-\w]*|^\d+")
 
 
 def open_source(source: str, columns: Columns) -> Splits:
@@ -39,7 +39,7 @@ def _from_hub(source: str, address: str) -> Splits:
 
 
 def _from_folder(folder: Path, columns: Columns) -> Splits:
-    if (folder / "dataset_dict.json").exists() or (folder / "dataset_info.json").exists():
+    if (folder / "dataset_dict.json").exists() or any(folder.glob("data-*-of-*.arrow")):
         import datasets
 
         return splits_of(str(folder), datasets.load_from_disk(str(folder)))
@@ -54,11 +54,12 @@ def _from_folder(folder: Path, columns: Columns) -> Splits:
     if not files:
         raise ValueError(f"data {folder} is a folder with no files named like train.jsonl or test.csv: name a file")
 
-    def shards(paths: list[Path]) -> Rows:
-        # Shards differ in their numbers alone. Other files are copies or versions, which must not be added up.
-        if len({(path.parent, re.sub(r"\d+", "", path.name)) for path in paths}) > 1:
+    def shards(split: str, paths: list[Path]) -> Rows:
+        # Files that are not shards are copies or versions, which must not be added up.
+        if len({(path.parent, _SHARD.sub("", path.name)) for path in paths}) > 1:
             raise ValueError(f"data {folder} has several versions of a split: name one of {', '.join(map(str, paths))}")
         for path in paths:
-            yield from chain.from_iterable(read_file(path, columns).values())
+            inside = read_file(path, columns)
+            yield from inside[split] if split in inside else next(iter(inside.values()))
 
-    return {split: shards(paths) for split, paths in files.items()}
+    return {split: shards(split, paths) for split, paths in files.items()}
