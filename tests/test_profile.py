@@ -47,6 +47,7 @@ def test_a_prompt_counts_once_in_the_minimum_and_for_each_reader_in_the_bytes_mo
 def test_busy_time_is_the_union_within_the_window():
     spans = [Span(0, 3, ""), Span(2, 6, ""), Span(3, 4, ""), Span(8, 12, ""), Span(20, 21, "")]
     assert busy_seconds(spans, 1, 10) == 7
+    assert busy_seconds(spans, 13, 15) == 0
 
 
 LAUNCHES = [
@@ -91,7 +92,7 @@ def test_a_trace_becomes_a_table_of_kernels(profiler, monkeypatch):
     hear_of_a_graph(monkeypatch, 4)
     decode = profiler.finish()
     assert {op["name"]: op["seconds"] for op in decode["ops"]} == {"qkv": 3, "o": 4, "head": 4, "sample": 2}
-    assert decode["traced_busy_share"] == pytest.approx(4 * 13 / 313)
+    assert decode["busy_share"] == pytest.approx(4 * 13 / 313)
     advice = list(on_decode(decode))
     assert advice[-1].endswith("spilled registers: draw.")
     text = as_text({"model": "m", "device": "d", "data": None, "step": None, "decode": decode, "advice": advice})
@@ -127,7 +128,7 @@ def test_advice_on_decode_follows_its_numbers(profiler):
 
     def advice(slow, bound):
         ops = [op | {"seconds": 91 if op["name"] == slow else 1, "roofline_seconds": 1} for op in decode["ops"]]
-        ops = [op | {"bound": bound} for op in ops]
+        ops = [op | {"bound": bound, "flops": 1e30 if bound == "arithmetic" else 0} for op in ops]
         return " ".join(on_decode(decode | {"ops": ops, "step_seconds": sum(op["seconds"] for op in ops)}))
 
     assert "The largest gap is in down" in advice("down", "latency")

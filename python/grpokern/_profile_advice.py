@@ -74,10 +74,11 @@ def on_decode(decode: Decode) -> Iterator[str]:
 
     rows = decode["prompts"] * decode["group_size"]
     products = [op for op in ops if op["name"] in _PRODUCTS]
-    if (part := share([op for op in products if op["bound"] != "arithmetic"])) > 0.5:
+    ridge = decode["ceilings"]["flops_per_second"] / decode["ceilings"]["bytes_per_second"]
+    if (part := share([op for op in products if 2 * op["flops"] < ridge * op["minimum_bytes"]])) > 0.5:
         yield (
-            f"At {rows} rows, {part:.0%} of a step is matrix products that wait for weights or launches, whose cost "
-            "all rows share. More prompts or a larger group would raise the tokens a second."
+            f"At {rows} rows, {part:.0%} of a step is matrix products that could do twice the arithmetic while they "
+            "read their weights. More prompts or a larger group would raise the tokens a second."
         )
     elif (part := share([op for op in products if op["bound"] == "arithmetic"])) > 0.5:
         yield (
@@ -98,7 +99,8 @@ def on_decode(decode: Decode) -> Iterator[str]:
             f"Prefill and set-up are {part:.0%} of the rollout. "
             "They are paid once for a group, so larger groups spread them over more samples."
         )
-    if (busy := decode["busy_share"]) is not None and busy < _BUSY_ENOUGH:
+    # Against the step without the profiler, whose own delays are no fault of the host's.
+    if decode["busy_seconds"] and (busy := decode["busy_seconds"] / decode["step_seconds"]) < _BUSY_ENOUGH:
         yield (
             f"The GPU waits for the host during {1 - busy:.0%} of decode. "
             "Check that the process has a CPU core to itself."

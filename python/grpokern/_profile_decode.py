@@ -56,7 +56,7 @@ class Decode(TypedDict):
     joules_per_token: float | None
     watts: float | None
     traced_step_seconds: float
-    traced_busy_share: float | None
+    busy_seconds: float | None  # of a traced step
     busy_share: float | None
     ops: list[Op]
 
@@ -124,8 +124,8 @@ class DecodeProfiler:
             joules_per_token=self._energy[0] / self._stats.tokens if self._energy else None,
             watts=self._energy[1] if self._energy else None,
             traced_step_seconds=traced.seconds,
-            traced_busy_share=None if traced.busy_seconds is None else traced.busy_seconds / traced.seconds,
-            busy_share=None if traced.busy_seconds is None else min(1.0, traced.busy_seconds / step),
+            busy_seconds=traced.busy_seconds,
+            busy_share=None if traced.busy_seconds is None else traced.busy_seconds / traced.seconds,
             ops=[_op(name, traced, costs.get(name, Cost()), self._ceilings) for name in traced.ops],
         )
 

@@ -70,13 +70,13 @@ def _decode(decode: Decode) -> Iterator[str]:
         "from shapes, not measured: the minimum is the weights and the live KV with each prompt once, and the bytes "
         "moved add activations, logits and prompts read again."
     ]
-    if decode["busy_share"] is None:
+    if decode["busy_seconds"] is None:
         notes.append("Kernels, registers, spills, launch latency, busy time and energy need a GPU.")
     else:
         notes.append(
-            f"The GPU is busy for {decode['busy_share']:.1%} of a decode step. Under the profiler, which slows "
-            f"launches, a step takes {decode['traced_step_seconds'] * 1e3:.3f} ms and it is busy for "
-            f"{decode['traced_busy_share']:.1%}."
+            f"The GPU is busy for {decode['busy_share']:.1%} of decode under the profiler, which slows launches: "
+            f"{decode['busy_seconds'] * 1e3:.3f} ms of a step that then takes "
+            f"{decode['traced_step_seconds'] * 1e3:.3f} ms."
         )
         notes.append(
             "NVML gives no energy reading for this GPU."

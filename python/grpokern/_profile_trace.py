@@ -51,8 +51,9 @@ def busy_seconds(spans: Iterable[Span], start: float, end: float) -> float:
     """The length of the union of sorted spans, between two times."""
     busy, reached = 0.0, start
     for span in spans:
-        if (until := min(span.end, end)) > reached:
-            busy += until - max(span.start, reached)
+        since, until = max(span.start, reached), min(span.end, end)
+        if until > since:
+            busy += until - since
             reached = until
     return busy
 
