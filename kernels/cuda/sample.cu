@@ -12,8 +12,9 @@ namespace sampler {
 namespace {
 
 constexpr int SUM_THREADS = 256, SUM_TILES = SUM_THREADS / TILE_LANES;
-// A plain draw is mostly barriers, which few threads pass soonest. The options want many loads in flight.
-constexpr int PLAIN_THREADS = 256, OPTION_THREADS = 1024;
+// Threads of a draw. With options it takes 72 registers: two narrow blocks then fit a multiprocessor, but a wide one is
+// faster if each row can have its own.
+constexpr int PLAIN = 512, NARROW = 448, WIDE = 2 * NARROW;
 constexpr int MAX_VOCAB = 1 << 20; // its sums fit the 99 KB of shared memory that every supported GPU has
 
 __global__ void __launch_bounds__(SUM_THREADS)
@@ -29,7 +30,8 @@ __global__ void __launch_bounds__(SUM_THREADS)
 }
 
 template <bool OPTIONS, int THREADS>
-__global__ void __launch_bounds__(THREADS) draw_kernel(const __grid_constant__ gk_sample_params p) {
+__global__ void __launch_bounds__(THREADS, THREADS < WIDE ? 2 : 1)
+    draw_kernel(const __grid_constant__ gk_sample_params p) {
     __shared__ RowFacts facts;
     const int64_t index = blockIdx.x;
     const int tiles = tiles_of(p.vocab);
@@ -104,8 +106,8 @@ gk_status sample(gk_context *ctx, const gk_sample_params *given) {
         GK_TRY(launch(ctx, sum_kernel, {"tile_sums", grid, SUM_THREADS, 0, ctx->capturing}, p, sums));
         p.tile_sums = sums;
     }
-    return gk_truncates(&p.sampling) || p.seen ? launch_draw<true, OPTION_THREADS>(ctx, p)
-                                               : launch_draw<false, PLAIN_THREADS>(ctx, p);
+    if (!gk_truncates(&p.sampling) && !p.seen) return launch_draw<false, PLAIN>(ctx, p);
+    return p.row_count <= ctx->processors ? launch_draw<true, WIDE>(ctx, p) : launch_draw<true, NARROW>(ctx, p);
 }
 
 } // namespace gk

@@ -7,6 +7,12 @@ namespace gk::sampler {
 
 constexpr int DIGIT_BITS = 11, BINS = 1 << DIGIT_BITS; // three digits cover a depth, and the first is 1/32 nat
 constexpr uint32_t DEEPEST = UINT32_MAX - 1;           // what lies past gk_depth's range is never drawn
+constexpr float BELOW_ROUNDING = 0.999F;
+
+struct Reach {
+    uint32_t bin;           // BINS if the goal is past the total
+    uint64_t needed, spare; // of that bin's weight
+};
 
 // In two halves, as 64-bit atomics on shared memory are slow.
 template <int THREADS> struct Histogram {
@@ -24,19 +30,17 @@ template <int THREADS> struct Histogram {
         if (carried) atomicAdd(&high[bin], carried);
     }
 
-    // The first bin at which the running sum reaches wanted(total), or BINS. `rest` becomes that bin's part of it.
-    template <typename Wanted> __device__ __forceinline__ uint32_t reach(uint64_t &rest, Wanted wanted) const {
-        __shared__ uint32_t found_bin;
-        __shared__ uint64_t found_rest;
+    // Where the running sum reaches wanted(total).
+    template <typename Wanted> __device__ __forceinline__ Reach reach(Wanted wanted) const {
+        __shared__ Reach found;
         __syncthreads();
         auto weight = [&](int bin) { return static_cast<uint64_t>(high[bin]) << 32 | low[bin]; };
         const RunningSum<THREADS, decltype(weight)> sum(BINS, weight);
         const uint64_t goal = wanted(sum.total);
-        sum.find(goal - 1, [&](int bin, uint64_t short_by) { found_bin = bin, found_rest = short_by + 1; });
+        sum.find(goal - 1, [&](uint32_t bin, uint64_t rest) { found = {bin, rest + 1, weight(bin) - rest - 1}; });
+        if (goal > sum.total && threadIdx.x == 0) found.bin = BINS;
         __syncthreads();
-        if (goal > sum.total) return BINS;
-        rest = found_rest;
-        return found_bin;
+        return found;
     }
 };
 
@@ -50,19 +54,18 @@ __device__ __forceinline__ uint32_t bound_top_k(const Row<THREADS> &row, Histogr
         const uint32_t depth = row.depth(row.sums[tile].top);
         if (depth <= DEEPEST) atomicAdd(&histogram.low[depth >> SHIFT], 1U);
     }
-    uint64_t rest = 0;
-    const uint32_t bin = histogram.reach(rest, [&](uint64_t) { return row.p.sampling.top_k; });
+    const uint32_t bin = histogram.reach([&](uint64_t) { return row.p.sampling.top_k; }).bin;
     return bin >= BINS - 1 ? DEEPEST : ((bin + 1) << SHIFT) - 1;
 }
 
-// The least depth at which the listed tokens within `limit` reach `rest` in number or in mass, or `limit` if they never
-// do. A `rest` of 0 stands for top-p's share of their own mass.
+// A depth that keeps the fewest listed tokens within `limit` that reach `rest` in number or in mass, or `limit` if they
+// never do. A `rest` of 0 stands for top-p's share of their own mass.
 template <int THREADS>
 __device__ __forceinline__ uint32_t select_depth(const Row<THREADS> &row, Histogram<THREADS> &histogram, uint32_t limit,
                                                  bool by_mass, uint64_t rest) {
     uint32_t prefix = 0;
 #pragma unroll 1
-    for (int known = 0; known < 32; known += DIGIT_BITS) {
+    for (int known = 0;; known += DIGIT_BITS) {
         const int shift = max(0, 32 - known - DIGIT_BITS);
         const uint32_t span = min(UINT32_MAX >> known, limit - prefix);
         histogram.clear();
@@ -73,12 +76,17 @@ __device__ __forceinline__ uint32_t select_depth(const Row<THREADS> &row, Histog
                 if (past <= span) histogram.add(past >> shift, by_mass ? gk_mass(weight_at(row.nats(score))) : 1);
             }
         });
-        const uint32_t bin =
-            histogram.reach(rest, [&](uint64_t total) { return rest ? rest : gk_nucleus(&row.p.sampling, total); });
-        if (bin == BINS) return limit;
-        prefix |= bin << shift;
+        const Reach found =
+            histogram.reach([&](uint64_t total) { return rest ? rest : gk_nucleus(&row.p.sampling, total); });
+        if (found.bin == BINS) return limit;
+        prefix |= found.bin << shift;
+        rest = found.needed;
+
+        // If no token of the bin is light enough to be spared, further digits would keep the same ones.
+        const uint32_t edge = min(prefix | ((1U << shift) - 1), limit);
+        const uint64_t lightest = by_mass ? gk_mass(BELOW_ROUNDING * weight_at(gk_nats_at(edge))) : 1;
+        if (shift == 0 || found.spare < lightest) return edge;
     }
-    return prefix;
 }
 
 // The first proposal that top-p and min-p keep, or -1. One pass weighs what lies above each. In the second case
