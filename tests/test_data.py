@@ -88,6 +88,12 @@ def test_held_out_prompts_are_never_trained_on():
     assert [len(part) for part in load(dataset=rows, held_out=0)] == [200, 0]
 
 
+def test_only_test_and_validation_splits_change_what_is_trained_on():
+    """A resumed run must get the problems that it started with."""
+    assert [len(part) for part in load(dataset={"train": numbered(100), "dev": ROWS})] == [90, 10]
+    assert [len(part) for part in load(dataset={"train": numbered(100), "validation": ROWS})] == [100, 2]
+
+
 def test_arithmetic_is_right_and_its_splits_share_no_sum():
     splits = load("arithmetic", held_out=10_000)
     terms = [[sorted(map(int, re.findall(r"\d+", problem.prompt))) for problem in split] for split in splits]

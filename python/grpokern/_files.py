@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from grpokern._csv import read_csv
-from grpokern._rows import HELD_OUT_SPLITS, Columns, Rows, Splits, splits_of
+from grpokern._rows import SPLIT_WORDS, Columns, Rows, Splits, splits_of
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
@@ -67,8 +67,8 @@ def _table(value: Any, columns: Columns) -> Any:
     records = {key: item for key, item in lists.items() if isinstance(item[0], Mapping)}
     if any("role" in item[0] for item in records.values()):
         return None  # a row with a chat
-    if any(split in records for split in ("train", *HELD_OUT_SPLITS)):
-        return records
+    if any(split in records for split in SPLIT_WORDS):
+        return {SPLIT_WORDS.get(key, key): rows for key, rows in records.items()}
     if all(map(is_row, value.values())):
         return list(value.values())  # rows by their ids
     if all(isinstance(item, list | Mapping) for item in value.values()) and not records:

@@ -7,7 +7,11 @@ from typing import Any
 Rows = Iterable[tuple[str, Any]]  # each with the words that locate it in a message
 Splits = dict[str, Rows]
 
-HELD_OUT_SPLITS = ("test", "validation", "valid", "val", "dev", "eval")  # in order of preference
+HELD_OUT_SPLITS = ("test", "validation")  # in order of preference
+# The splits that words in files and in their names stand for.
+SPLIT_WORDS = {"train": "train", "test": "test"} | dict.fromkeys(
+    ["validation", "valid", "val", "dev", "eval"], "validation"
+)
 PROMPT_NAMES = ("prompt", "question", "problem")
 
 
@@ -58,7 +62,7 @@ def splits_of(name: str, dataset: Any) -> Splits:
 
 def _is_columns(table: Mapping[Any, Any]) -> bool:
     """Whether it maps columns to their values, as `Dataset.to_dict` and `DataFrame.to_json` do."""
-    splits = any(split in table for split in ("train", *HELD_OUT_SPLITS))
+    splits = any(split in table for split in SPLIT_WORDS)
     return not splits and all(isinstance(values, list | Mapping) for values in table.values())
 
 

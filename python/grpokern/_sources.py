@@ -5,7 +5,7 @@ from pathlib import Path
 
 from grpokern import _arithmetic
 from grpokern._files import SUFFIXES, read_file
-from grpokern._rows import HELD_OUT_SPLITS, Columns, Rows, Splits, splits_of
+from grpokern._rows import SPLIT_WORDS, Columns, Rows, Splits, splits_of
 
 _HUB_ALIASES = {"gsm8k": "openai/gsm8k:main", "openai/gsm8k": "openai/gsm8k:main"}
 _SHARD = re.compile(r"\d+-of-\d+[-\w]*|^\d+")
@@ -49,7 +49,7 @@ def _from_folder(folder: Path, columns: Columns) -> Splits:
         inside = path.relative_to(folder)
         if path.suffix.lower() in SUFFIXES and not any(part.startswith(".") for part in inside.parts):
             words = re.findall("[a-z]+", str(inside).lower())
-            if split := next((word for word in words if word in ("train", *HELD_OUT_SPLITS)), None):
+            if split := next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), None):
                 files.setdefault(split, []).append(path)
     if not files:
         raise ValueError(f"data {folder} is a folder with no files named like train.jsonl or test.csv: name a file")
