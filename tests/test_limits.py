@@ -33,6 +33,7 @@ CASES = [
     (lambda model: grpokern.score(model, ones(1, TOKENS + 1), [[1]]), r"prompt_ids\[0\] .* tokens, past the limit"),
     (lambda _: grpokern.KVCache(1, 1, 8, (1 << 31) - 15), f"tokens must be between 1 and {(1 << 31) - 16}"),
     (lambda _: grpokern.KVCache((1 << 16) + 1, 1, 8, 16), "layers must be between 1 and 65536"),
+    (lambda _: Layout(ones(TOKENS + 1), range(-1, TOKENS)), f"segments, past the limit of {TOKENS}"),
     (lambda _: Layout([TOKENS, 1], [-1, 0]), f"more than the limit of {TOKENS} tokens"),
 ]
 

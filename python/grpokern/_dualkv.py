@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 import _grpokern
+from grpokern._checks import MAX_PACKED, at_most
 from grpokern._device import queue_of
 
 
@@ -36,6 +37,7 @@ _plans: WeakKeyDictionary[torch.UntypedStorage, _Plans] = WeakKeyDictionary()
 
 
 def _integers(name: str, values: Iterable[int]) -> list[int]:
+    at_most(name, values, MAX_PACKED, "segments")
     try:
         return [operator.index(value) for value in values]
     except TypeError as error:
