@@ -23,7 +23,7 @@ from grpokern._clock import PHASES
 from grpokern._loading import default_device, load_tokenizer
 from shapes import SHAPES, config_of
 
-CONTEXT_BYTES = 1 << 30  # left for what torch does not count: the CUDA context, kernels and graphs
+CONTEXT_BYTES = 1536 << 20  # left for what torch does not count: the CUDA context, kernels and graphs
 WINDOWS = 8
 SKIPPED = ("out", "resume", "reward", "reward_truncated")
 
@@ -32,6 +32,7 @@ def save_start(folder: Path, args: argparse.Namespace) -> None:
     shape = config_of(args.shape)
     if args.layers:
         shape.num_hidden_layers, shape.layer_types = args.layers, shape.layer_types[: args.layers]
+    shape.vocab_size = args.vocab or shape.vocab_size
     with torch.device(args.device or default_device()):
         model = AutoModelForCausalLM.from_config(shape, dtype=torch.bfloat16)
     if args.mean_length:  # random weights draw all tokens about equally often
@@ -84,6 +85,7 @@ def main() -> None:
     _cli_train.add_arguments(parser, skip=SKIPPED)
     parser.add_argument("--shape", choices=SHAPES, default="qwen2.5-0.5b")
     parser.add_argument("--layers", type=int, help="keep only this many")
+    parser.add_argument("--vocab", type=int, help="a smaller vocabulary, which must hold the tokenizer's")
     parser.add_argument("--card-gb", type=float, default=24, help="in units of 10^9 bytes; 0 for the whole GPU")
     parser.add_argument("--mean-length", type=int, help="of a completion, before max_new_tokens cuts it off")
     parser.set_defaults(steps=4)

@@ -72,7 +72,7 @@ def save(state, file, save=torch.save):
             os._exit(0)
         os.kill(os.getpid(), signal.SIGKILL)
 
-torch.save, _checkpoint.draw = save, lambda *_: None
+torch.save, _checkpoint.Run._plot = save, lambda *_: None
 grpo.train(long_config(small_config(*sys.argv[1:])), low_token, ROWS)
 """
 

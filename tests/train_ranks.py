@@ -86,5 +86,5 @@ def main(start, folder):
 
 
 if __name__ == "__main__":
-    with mock.patch("grpokern._checkpoint.draw"):
+    with mock.patch("grpokern._checkpoint.Run._plot"):
         main(sys.argv[1], Path(sys.argv[2]))

@@ -4,6 +4,7 @@ The checkpoint holds the logs up to its step, so it alone decides where a resume
 """
 
 import dataclasses
+import gc
 import hashlib
 import itertools
 import json
@@ -166,6 +167,7 @@ class Run(ExitStack):
         if self._logs.lines["metrics"]:
             with replacing(self.folder / "metrics.png") as file:
                 draw(file, self._logs.records("metrics"), self._logs.records("eval"))
+            gc.collect()  # a figure is megabytes of cycles, which Python would let pile up
 
 
 def _numbered_folder() -> Path:

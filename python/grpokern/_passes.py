@@ -21,8 +21,9 @@ T = TypeVar("T")
 _CPU_TOKENS = 4096  # fixed, so that a run's rounding does not depend on what else the machine is doing
 _FEWEST_TOKENS = 1024  # where the estimate allows fewer, only running out of memory goes lower
 _MOST_TOKENS = 32768  # a larger pass is no faster
-_USABLE = 0.9  # of the available memory; the rest is for the allocator's fragments
-_HEAD_BYTES = 768 << 20  # a chunk of logits, and its gradient
+_USABLE = 0.95  # of the available memory; the rest is for the allocator's fragments
+_HEAD_BYTES = 512 << 20  # a chunk of logits
+_DRIVER_BYTES = 256 << 20  # left free for CUDA graphs and NCCL, which can't take memory from torch's cache
 _SHRINK = 0.75
 
 
@@ -43,7 +44,7 @@ class Passes:
             try:
                 for rows in cuts:
                     results.append(one_pass(rows))
-                return results
+                break
             except torch.OutOfMemoryError as error:
                 tokens = count_tokens(cuts[len(results)], batch)
                 if tokens > self._ceiling:  # only a row by itself can exceed a budget
@@ -58,6 +59,9 @@ class Passes:
             torch.cuda.empty_cache()
             message = f"a pass of {tokens} tokens ran out of memory; passes now have at most {self._ceiling}"
             warnings.warn(message, stacklevel=2)
+        if self._model.device.type == "cuda" and torch.cuda.mem_get_info(self._model.device)[0] < _DRIVER_BYTES:
+            torch.cuda.empty_cache()
+        return results
 
     def _cut(self, groups: Sequence[range], batch: Batch) -> list[list[int]]:
         device = self._model.device
@@ -124,10 +128,9 @@ def _cost(decoder: Any) -> tuple[int, int]:
     heads = (config.num_attention_heads + config.num_key_value_heads) * attention.head_dim
     # What a layer saves: its norms' fp32 inputs and 16-bit outputs; q, k, v and attention's output; the MLP's four.
     layer = 12 * hidden + (8 if hasattr(attention, "q_norm") else 4) * heads + 8 * config.intermediate_size
-    kept = 4 * hidden if decoder.is_gradient_checkpointing else layer
-    token_bytes = len(layers) * kept + 2 * layer  # two more for the layer that backward is in
+    kept = len(layers) * 4 * hidden + layer if decoder.is_gradient_checkpointing else len(layers) * layer
+    token_bytes = kept + layer  # and as much again for the layer that backward is in
 
     trained = sum(parameter.numel() for parameter in decoder.parameters() if parameter.requires_grad)
-    head = decoder.lm_head.weight
-    # Gradients and autocast's weights; and the head's gradient, before it is added to the sum.
-    return 6 * trained + 4 * head.numel() * head.requires_grad + _HEAD_BYTES, token_bytes
+    # A gradient and autocast's copy of each. The head has no such copy, but a second gradient until that is summed.
+    return 6 * trained + 2 * decoder.lm_head.weight.numel() + _HEAD_BYTES, token_bytes
