@@ -75,25 +75,18 @@ __attribute__((format(printf, 3, 4))) gk_status gk_fail(gk_context *ctx, gk_stat
 
 /* ---- Dense layers ---- */
 
+/* out = residual / rms(residual) * gain. With `tokens`, the residual is first set to their lines of `table`. */
 typedef struct {
-    float *out;            /* [rows, width] */
+    void *out;             /* [rows, width] */
+    float *residual;       /* [rows, width] */
     const void *table;     /* [vocab, width] */
-    const int32_t *tokens; /* [rows] */
+    const int32_t *tokens; /* [rows], or NULL */
     int64_t token_stride;
-    int32_t rows, width;
-    gk_dtype dtype;
-} gk_embed_params;
-
-/* residual += delta; out = residual / rms(residual) * gain. */
-typedef struct {
-    void *out;         /* [rows, width]; may be `delta` */
-    float *residual;   /* [rows, width] */
-    const void *delta; /* [rows, width], or NULL */
-    const void *gain;  /* [width] */
+    const void *gain; /* [width] */
     float eps;
     int32_t rows, width;
     gk_dtype dtype;
-} gk_add_norm_params;
+} gk_norm_params;
 
 typedef struct {
     const void *weight;  /* [n, k] */
@@ -103,16 +96,58 @@ typedef struct {
 } gk_matrix;
 
 typedef enum {
-    GK_LINEAR_CONCAT, /* out [rows, sum of n]: the products side by side */
-    GK_LINEAR_SWIGLU, /* out [rows, n] = silu(first product) * second product */
-    GK_LINEAR_LOGITS, /* out [rows, n] in fp32, from one matrix */
+    GK_LINEAR_CONCAT,   /* out [rows, sum of n]: the products side by side */
+    GK_LINEAR_SWIGLU,   /* out [rows, n] = silu(first product) * second product */
+    GK_LINEAR_LOGITS,   /* out [rows, n] in fp32, from one matrix */
+    GK_LINEAR_RESIDUAL, /* the same, but added to what `out` holds */
 } gk_linear_kind;
+
+typedef enum {
+    GK_ROUTE_LIBRARY,  /* cuBLAS, or the CPU's one way */
+    GK_ROUTE_PORTABLE, /* our mma.sync kernel */
+    GK_ROUTE_FUSED,    /* our Hopper kernel, which alone takes a gk_fusion */
+} gk_route;
+
+/* How a product is run. What a route doesn't use is 0. */
+typedef struct {
+    int32_t route;
+    int32_t rows, columns; /* of a block's tile; SwiGLU takes half of the columns from each matrix */
+    int32_t splits;        /* blocks that share a tile's k */
+    int32_t stages;        /* slabs of k in a block's shared memory */
+} gk_tiling;
+
+enum {
+    GK_MOST_TILINGS = 2048,
+    GK_NARROWEST_TILE = 16,
+    GK_TILING_EDITION = 1, /* raise it when a change to the kernels outdates the tilings that users have measured */
+};
 
 /* GK_SUM_TILE adjacent logits of a row, or those left at its end. NaN or +inf among them makes `total` NaN. */
 typedef struct {
     float top;   /* the largest */
     float total; /* the sum of exp((logit - top) * gk_inv_temperature); 0 if all are -inf */
 } gk_tile_sum;
+
+/* Sums of squares of rows, in parts. */
+typedef struct {
+    float *data; /* [rows, parts], with zeros up to a multiple of 4 parts */
+    int32_t parts;
+} gk_squares;
+
+/* Work done inside a product. A pointer that is NULL leaves its part out. An RMS norm is shared between two
+ * products: the first applies the gain, and the second divides its rows by the RMS. */
+typedef struct {
+    gk_squares x_squares; /* products, but not biases, are divided by sqrt(sum of the parts / k + eps) */
+    float eps;
+
+    /* RESIDUAL: gained = out * gain, and the squares of `out`, a part for each tile of columns. */
+    void *gained;     /* [rows, n] */
+    const void *gain; /* [n] */
+    gk_squares squares;
+
+    gk_tile_sum *tile_sums; /* LOGITS: [rows, ceil(n / GK_SUM_TILE)] */
+    float inv_temperature;
+} gk_fusion;
 
 /* Products x W^T + low adapter^T + bias with one to three matrices, each read where it lies. */
 typedef struct {
@@ -125,7 +160,20 @@ typedef struct {
     int32_t rank; /* a multiple of 8; 0 with no adapter */
     gk_linear_kind kind;
     gk_dtype dtype;
+    bool in_order;    /* a fused product sums k in one pass, and so rounds as cuBLAS does for a trainer */
+    gk_tiling tiling; /* which `can_tile` accepts */
+    gk_fusion fusion;
 } gk_linear_params;
+
+static inline gk_dtype gk_output_dtype(const gk_linear_params *p) {
+    return p->kind == GK_LINEAR_LOGITS || p->kind == GK_LINEAR_RESIDUAL ? GK_F32 : p->dtype;
+}
+
+/* Columns of `out`. */
+static inline int32_t gk_output_width(const gk_linear_params *p) {
+    if (p->kind != GK_LINEAR_CONCAT) return p->matrices[0].n;
+    return p->matrices[0].n + (p->count > 1 ? p->matrices[1].n : 0) + (p->count > 2 ? p->matrices[2].n : 0);
+}
 
 /* ---- Attention over the cache ---- */
 
@@ -314,8 +362,13 @@ typedef struct gk_backend {
     size_t (*linear_scratch)(int64_t rows, int64_t k, int64_t swiglu_n); /* grows with each argument */
     size_t (*sample_scratch)(int64_t rows, int64_t vocab);
 
-    gk_status (*embed)(gk_context *ctx, const gk_embed_params *p);
-    gk_status (*add_norm)(gk_context *ctx, const gk_add_norm_params *p);
+    /* These read a product's shapes alone. NULL where there is one way. `tilings` puts the likeliest
+     * first, and returns how many it wrote. */
+    gk_tiling (*default_tiling)(const gk_context *ctx, const gk_linear_params *p);
+    bool (*can_tile)(const gk_context *ctx, const gk_linear_params *p, const gk_tiling *tiling);
+    int32_t (*tilings)(const gk_context *ctx, const gk_linear_params *p, gk_tiling all[GK_MOST_TILINGS]);
+
+    gk_status (*norm)(gk_context *ctx, const gk_norm_params *p);
     gk_status (*linear)(gk_context *ctx, const gk_linear_params *p);
     gk_status (*rope_store)(gk_context *ctx, const gk_rope_store_params *p);
     gk_status (*decode_attention)(gk_context *ctx, const gk_decode_attention_params *p);

@@ -20,6 +20,7 @@ typedef struct {
 int gk_add_pool(PyObject *module);
 int gk_add_step(PyObject *module);
 int gk_add_dense_ops(PyObject *module);
+int gk_add_linear(PyObject *module);
 int gk_add_dualkv(PyObject *module);
 int gk_add_rollout(PyObject *module);
 
@@ -92,5 +93,7 @@ char *gk_bytes_of(gk_call *call, PyObject *tensor, const char *name, size_t byte
 
 /* Fails unless the attention ops of the open back end take these heads in the call's dtype. */
 void gk_check_heads(gk_call *call, int64_t q_heads, int64_t kv_heads, int64_t head_dim);
+/* The ops without a head size take the same dtypes as attention. */
+static inline void gk_check_dtype(gk_call *call) { gk_check_heads(call, 1, 1, 64); }
 
 #endif

@@ -1,4 +1,4 @@
-/* The training head's ops, and the engine's matrix product on its own for tests and benchmarks. */
+/* The training head's ops. */
 #include "binding.h"
 
 static PyObject *logprob_forward(PyObject *module, PyObject *args) {
@@ -20,9 +20,6 @@ static PyObject *logprob_forward(PyObject *module, PyObject *args) {
     return gk_call_end(&call, Py_NewRef(Py_None));
 }
 
-/* The ops without a head size take the same dtypes as attention. */
-static void check_dtype(gk_call *call) { gk_check_heads(call, 1, 1, 64); }
-
 static PyObject *logprob_backward(PyObject *module, PyObject *args) {
     PyObject *d_logits, *d_logprob, *d_entropy, *entropy, *lse, *logits, *targets, *queue;
     gk_logprob_params p = {0};
@@ -41,44 +38,8 @@ static PyObject *logprob_backward(PyObject *module, PyObject *args) {
     p.lse = GK_VIEW(&call, lse, "lse", GK_FLOAT32, p.rows).data;
     p.dtype = call.dtype;
     if (gk_call_open(&call, queue) && p.rows > 0 && p.vocab > 0) {
-        if (p.dtype != GK_F32) check_dtype(&call);
+        if (p.dtype != GK_F32) gk_check_dtype(&call);
         GK_RUN(&call, call.ctx.backend->logprob_backward(&call.ctx, &p));
-    }
-    return gk_call_end(&call, Py_NewRef(Py_None));
-}
-
-static PyObject *linear(PyObject *module, PyObject *args) {
-    PyObject *out, *x, *scratch, *queue, *weights[3], *biases[3];
-    int kind;
-    if (!PyArg_ParseTuple(args, "OO(OOO)(OOO)iOO:linear", &out, &x, &weights[0], &weights[1], &weights[2], &biases[0],
-                          &biases[1], &biases[2], &kind, &scratch, &queue)) {
-        return NULL;
-    }
-    gk_call call = gk_call_begin(module);
-    gk_view view = GK_VIEW(&call, x, "x", GK_COMPUTE, GK_ANY, GK_ANY);
-    gk_linear_params p = {
-        .x = view.data, .rows = (int32_t)view.shape[0], .k = (int32_t)view.shape[1], .kind = kind, .dtype = call.dtype};
-    int64_t width = 0;
-    for (; p.count < 3 && weights[p.count] != Py_None; p.count++) {
-        bool paired = kind == GK_LINEAR_SWIGLU && p.count > 0;
-        view = GK_VIEW(&call, weights[p.count], "weight", GK_COMPUTE, paired ? width : GK_ANY, p.k);
-        const void *bias = GK_VIEW(&call, biases[p.count], "bias", GK_COMPUTE | GK_OPTIONAL, view.shape[0]).data;
-        p.matrices[p.count] = (gk_matrix){.weight = view.data, .bias = bias, .n = (int32_t)view.shape[0]};
-        if (!view.data) gk_call_fail(&call, PyExc_ValueError, "weight is empty");
-        if (!paired) width += view.shape[0];
-    }
-    if (!(kind == GK_LINEAR_CONCAT   ? p.count > 0
-          : kind == GK_LINEAR_SWIGLU ? p.count == 2
-                                     : kind == GK_LINEAR_LOGITS && p.count == 1)) {
-        gk_call_fail(&call, PyExc_ValueError, "kind %d doesn't go with %d weights", kind, p.count);
-    }
-    p.out = GK_VIEW(&call, out, "out", (kind == GK_LINEAR_LOGITS ? GK_FLOAT32 : GK_COMPUTE) | GK_WRITTEN, p.rows, width)
-                .data;
-    if (gk_call_open(&call, queue) && p.rows > 0) {
-        check_dtype(&call);
-        size_t bytes = call.ctx.backend->linear_scratch(p.rows, p.k, kind == GK_LINEAR_SWIGLU ? width : 0);
-        p.scratch = gk_bytes_of(&call, scratch, "scratch", bytes);
-        GK_RUN(&call, call.ctx.backend->linear(&call.ctx, &p));
     }
     return gk_call_end(&call, Py_NewRef(Py_None));
 }
@@ -91,8 +52,6 @@ static PyMethodDef functions[] = {
      "logprob_backward(d_logits, d_logprob, d_entropy, entropy, lse, logits, targets, inv_temperature, queue, "
      "/)\n--\n\n"
      "The gradient of logprob_forward with respect to the logits."},
-    {"linear", linear, METH_VARARGS,
-     "linear(out, x, weights, biases, kind, scratch, queue, /)\n--\n\nThe engine's matrix product."},
     {0},
 };
 

@@ -51,8 +51,8 @@ static int execute(PyObject *module) {
         PyExc_ValueError, NULL);
     bool failed = PyModule_AddObjectRef(module, "UnsupportedError", state->unsupported_error) < 0 ||
                   PyModule_AddIntConstant(module, "PAGE_TOKENS", GK_PAGE) < 0 || gk_add_pool(module) < 0 ||
-                  gk_add_step(module) < 0 || gk_add_dense_ops(module) < 0 || gk_add_dualkv(module) < 0 ||
-                  gk_add_rollout(module) < 0;
+                  gk_add_step(module) < 0 || gk_add_dense_ops(module) < 0 || gk_add_linear(module) < 0 ||
+                  gk_add_dualkv(module) < 0 || gk_add_rollout(module) < 0;
     return failed ? -1 : 0;
 }
 

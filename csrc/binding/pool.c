@@ -90,15 +90,19 @@ static PyObject *pool_extend(PyObject *self, PyObject *args) {
 
 static int32_t shared_length(const gk_sequence *sequence) { return sequence->parent ? sequence->parent->length : 0; }
 
-static PyObject *pool_slots(PyObject *self, PyObject *object) {
+static PyObject *pool_slots(PyObject *self, PyObject *args) {
+    PyObject *object;
+    int start;
+    if (!PyArg_ParseTuple(args, "Oi:slots", &object, &start)) return NULL;
     gk_call call = gk_call_begin(module_of(self));
     const gk_sequence *sequence = gk_sequence_of(&call, self, object, "sequence");
     if (!sequence) return gk_call_end(&call, NULL);
     int32_t shared = shared_length(sequence), length = shared + sequence->length;
-    PyObject *result = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)length * (Py_ssize_t)sizeof(int32_t));
-    for (int32_t i = 0; result && i < length; i++) {
+    start = (int)gk_min(gk_max(start, 0), length);
+    PyObject *result = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)(length - start) * (Py_ssize_t)sizeof(int32_t));
+    for (int32_t i = start; result && i < length; i++) {
         int32_t slot = i < shared ? gk_slot(sequence->parent, i) : gk_slot(sequence, i - shared);
-        memcpy(PyByteArray_AsString(result) + (size_t)i * sizeof slot, &slot, sizeof slot);
+        memcpy(PyByteArray_AsString(result) + (size_t)(i - start) * sizeof slot, &slot, sizeof slot);
     }
     return gk_call_end(&call, result);
 }
@@ -131,7 +135,8 @@ static PyMethodDef pool_methods[] = {
     {"open", pool_open, METH_O, "open($self, prompt, /)\n--\n\nAn empty sequence that continues `prompt`, or None."},
     {"extend", pool_extend, METH_VARARGS, "extend($self, sequence, tokens, /)\n--\n\nTakes room for more tokens."},
     {"length", pool_length, METH_O, "length($self, sequence, /)\n--\n\nIts tokens, the prompt's included."},
-    {"slots", pool_slots, METH_O, "slots($self, sequence, /)\n--\n\nEach token's page * 16 + offset, as int32."},
+    {"slots", pool_slots, METH_VARARGS,
+     "slots($self, sequence, start, /)\n--\n\nPage * 16 + offset of each token from `start` on, as int32."},
     {"release", pool_release, METH_O, "release($self, sequence, /)\n--\n\nGives its pages back."},
     {0},
 };

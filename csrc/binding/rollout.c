@@ -138,13 +138,14 @@ static PyObject *results(const gk_request *request, const gk_rollout_stats *stat
         if (!row || PyList_SetItem(rows, i, row) < 0) Py_CLEAR(rows);
     }
     if (!rows) return NULL;
-    return Py_BuildValue("(N{sLsLsLsLsL})", rows, "tokens", (long long)stats->tokens, "prefill_tokens",
+    return Py_BuildValue("(N{sLsLsLsLsL}L)", rows, "tokens", (long long)stats->tokens, "prefill_tokens",
                          (long long)stats->prefill_tokens, "steps", (long long)stats->steps, "preemptions",
-                         (long long)stats->preemptions, "kv_cache_bytes", (long long)stats->cache_bytes);
+                         (long long)stats->preemptions, "kv_cache_bytes", (long long)stats->cache_bytes,
+                         (long long)stats->step_ns);
 }
 
 static PyObject *rollout(PyObject *module, PyObject *args) {
-    PyObject *weights, *prompt_lists, *paddings, *counts, *eos, *stops, *spellings, *queue;
+    PyObject *weights, *tuned, *prompt_lists, *paddings, *counts, *eos, *stops, *spellings, *queue;
     gk_request request = {0};
     gk_sampling *s = &request.sampling;
     gk_rollout_stats stats = {0};
@@ -152,10 +153,10 @@ static PyObject *rollout(PyObject *module, PyObject *args) {
     unsigned long long seed;
     Py_ssize_t cache_bytes;
     int cache_fixed;
-    if (!PyArg_ParseTuple(args, "OOOO(Kfifffii)OOOnpOOOO:rollout", &weights, &prompt_lists, &paddings, &counts, &seed,
-                          &s->temperature, &s->top_k, &s->top_p, &s->min_p, &s->repetition_penalty, &s->min_new_tokens,
-                          &s->max_new_tokens, &eos, &stops, &spellings, &cache_bytes, &cache_fixed, &h.allocate,
-                          &h.progress, &h.observer, &queue)) {
+    if (!PyArg_ParseTuple(args, "OOOOO(Kfifffii)iOOOnpOOOO:rollout", &weights, &tuned, &prompt_lists, &paddings,
+                          &counts, &seed, &s->temperature, &s->top_k, &s->top_p, &s->min_p, &s->repetition_penalty,
+                          &s->min_new_tokens, &s->max_new_tokens, &request.first_row, &eos, &stops, &spellings,
+                          &cache_bytes, &cache_fixed, &h.allocate, &h.progress, &h.observer, &queue)) {
         return NULL;
     }
     if (!in_range(s) || cache_bytes < 0) return PyErr_Format(PyExc_ValueError, "sampling: a value is out of range");
@@ -165,6 +166,8 @@ static PyObject *rollout(PyObject *module, PyObject *args) {
     gk_call call = gk_call_begin(module);
     gk_model model = {0};
     gk_read_model(&call, weights, &model);
+    gk_view table = GK_VIEW(&call, tuned, "tuned", GK_INT32 | GK_ON_HOST, GK_ANY, sizeof(gk_tuned) / sizeof(int32_t));
+    model.tuned = table.data, model.tuned_count = (int32_t)table.shape[0];
     gk_strings ids = lists_of(&call, prompt_lists, "prompts", GK_INT32, 1);
     const int32_t *padded = GK_VIEW(&call, paddings, "paddings", GK_INT32 | GK_ON_HOST, ids.count).data;
     const int32_t *sample_counts = GK_VIEW(&call, counts, "counts", GK_INT32 | GK_ON_HOST, ids.count).data;
@@ -191,7 +194,8 @@ static PyObject *rollout(PyObject *module, PyObject *args) {
 
 static PyMethodDef functions[] = {
     {"rollout", rollout, METH_VARARGS,
-     "rollout(weights, prompts, paddings, counts, sampling, eos, stops, spellings, cache_bytes, cache_fixed, allocate, "
+     "rollout(weights, tuned, prompts, paddings, counts, sampling, first_row, eos, stops, spellings, cache_bytes, "
+     "cache_fixed, allocate, "
      "progress, observer, queue, /)\n--\n\nGenerates counts[i] samples of each prompt."},
     {0},
 };

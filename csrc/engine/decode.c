@@ -2,10 +2,8 @@
 
 #include <string.h>
 
-/* A graph serves a bucket of batch sizes. Finer buckets would cost more in capture than they save. */
 static int32_t bucket(const gk_context *ctx, int64_t rows) {
-    if (!ctx->backend->graph_begin) return (int32_t)rows;
-    return (int32_t)gk_round_up(rows, rows <= 64 ? 16 : rows <= 256 ? 32 : 128);
+    return (int32_t)(ctx->backend->graph_begin ? gk_row_bucket(rows) : rows);
 }
 
 gk_status gk_decoder_init(gk_context *ctx, gk_decoder *d, const gk_model *m, gk_memory *memory, int32_t max_rows,
@@ -70,7 +68,7 @@ static gk_status plan_batch(gk_context *ctx, gk_decoder *d, const gk_scheduler *
         const gk_sample *sample = &s->samples[s->running.at[i]];
         gk_row *row = &d->batch.rows.at[i];
         row->token = gk_sample_input(sample, row->own);
-        row->id = s->running.at[i];
+        row->id = (int32_t)((uint32_t)d->first_row + (uint32_t)s->running.at[i]);
         row->seat = sample->seat;
     }
     return GK_OK;

@@ -6,6 +6,11 @@
 #include "buffers.h"
 #include "scheduler.h"
 
+/* A graph serves a bucket of batch sizes. Finer buckets would cost more in capture than they save. */
+static inline int64_t gk_row_bucket(int64_t rows) {
+    return gk_round_up(rows, rows <= 64 ? 16 : rows <= 256 ? 32 : 128);
+}
+
 /* Where a decode step finds its batch. A captured step is good while none of this changes. */
 typedef struct {
     int32_t rows, items;                 /* launched, padding included */
@@ -22,6 +27,7 @@ typedef struct {
     const gk_model *model;
     gk_memory *memory;
     gk_sample_params sample; /* with its row state on the device */
+    int32_t first_row;       /* added to the number that keys a sample's noise */
     gk_batch batch;
     GK_ARRAY(gk_sequence *) sequences;
     GK_ARRAY(gk_step) steps; /* one for each bucket of rows met so far */

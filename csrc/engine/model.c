@@ -1,15 +1,24 @@
 #include "model.h"
 
+#include "sampling.h"
+
 #include <string.h>
 
-enum { HEAD_ROWS = 256 }; /* rows of logits held at once: 156 MB for a vocabulary of 152k */
+enum {
+    HEAD_ROWS = 256, /* rows of logits held at once: 156 MB for a vocabulary of 152k */
+    /* A pass starts out rounding as the trainer's does: its first products sum in order, and its first norms run whole.
+     * After that the two have drifted apart by more than a rounding, and rounding less keeps their log-probs closer. */
+    ORDERED_NORMS = 3,
+    WHOLE_NORMS = 5,
+    REMEMBERED = 16, /* shapes of product; a pass has about ten */
+};
 
 /* Offsets in the workspace. */
 typedef struct {
     size_t residual; /* fp32, which costs little and keeps 16-bit rounding from adding up over layers */
-    size_t hidden;   /* a norm's output, then the block's result */
-    size_t linear, low;
-    size_t qkv, attended, mlp, logits, sampler; /* three lifetimes that share memory */
+    size_t hidden;   /* a norm's output */
+    size_t squares, linear, low;
+    size_t qkv, attended, mlp, logits, tile_sums, sampler; /* three lifetimes that share memory */
     size_t bytes;
 } workspace;
 
@@ -22,6 +31,7 @@ static workspace lay_out(const gk_context *ctx, const gk_model *m, int32_t token
     workspace w = {0};
     w.residual = gk_carve(&w.bytes, rows * (size_t)m->width * sizeof(float));
     w.hidden = gk_carve(&w.bytes, rows * (size_t)m->width * element);
+    w.squares = gk_carve(&w.bytes, decode ? rows * (size_t)(m->width / GK_NARROWEST_TILE + 4) * sizeof(float) : 0);
     w.linear = gk_carve(&w.bytes, ctx->backend->linear_scratch(block, widest + m->max_rank, m->mlp_width));
     w.low = gk_carve(&w.bytes, (size_t)(block * m->max_rank) * element);
 
@@ -30,6 +40,7 @@ static workspace lay_out(const gk_context *ctx, const gk_model *m, int32_t token
     w.attended = gk_carve(&attention_end, rows * (size_t)q_width * element);
     w.mlp = gk_carve(&mlp_end, (size_t)(block * m->mlp_width) * element);
     w.logits = gk_carve(&head_end, (size_t)(head_rows * m->vocab) * sizeof(float));
+    w.tile_sums = gk_carve(&head_end, (size_t)(head_rows * gk_ceil_div(m->vocab, GK_SUM_TILE)) * sizeof(gk_tile_sum));
     w.sampler = gk_carve(&head_end, decode ? ctx->backend->sample_scratch(head_rows, m->vocab) : 0);
     w.bytes = (size_t)gk_max((int64_t)attention_end, gk_max((int64_t)mlp_end, (int64_t)head_end));
     return w;
@@ -50,6 +61,10 @@ typedef struct {
     const gk_pass *pass;
     workspace at;
     bool decode;
+    int32_t norms;      /* so far */
+    gk_squares squares; /* if `hidden` is still to be divided by its RMS */
+    gk_tuned chosen[REMEMBERED];
+    int32_t chosen_count;
 } forward;
 
 static void announce(const forward *f, const char *op) {
@@ -60,66 +75,122 @@ static char *row_of(const forward *f, size_t offset, int64_t row, int64_t width)
     return f->pass->workspace + offset + (size_t)(row * width) * gk_dtype_size(f->model->dtype);
 }
 
-/* At most block_rows rows. */
-static gk_status multiply(const forward *f, void *out, const gk_projection *projection, const void *x, int32_t rows,
-                          gk_linear_kind kind) {
-    gk_linear_params p = {.out = f->pass->workspace + f->at.low,
-                          .x = x,
-                          .matrices = {projection->lowering},
-                          .scratch = f->pass->workspace + f->at.linear,
-                          .count = 1,
-                          .rows = rows,
-                          .k = projection->k,
-                          .dtype = f->model->dtype};
-    if (projection->lowering.n > 0) GK_TRY(f->ctx->backend->linear(f->ctx, &p));
-    p.low = p.out, p.rank = projection->lowering.n;
-    p.out = out, p.count = projection->count, p.kind = kind;
-    memcpy(p.matrices, projection->matrices, sizeof p.matrices);
-    return f->ctx->backend->linear(f->ctx, &p);
-}
-
-/* Adds the last block's result to the residual, if there is one, and norms into `hidden`. */
-static gk_status add_norm(const forward *f, const void *gain, bool add) {
-    char *hidden = f->pass->workspace + f->at.hidden;
-    announce(f, "norm");
-    return f->ctx->backend->add_norm(f->ctx, &(gk_add_norm_params){
-                                                 .out = hidden,
-                                                 .residual = (float *)(f->pass->workspace + f->at.residual),
-                                                 .delta = add ? hidden : NULL,
-                                                 .gain = gain,
-                                                 .eps = f->model->eps,
-                                                 .rows = f->pass->tokens,
-                                                 .width = f->model->width,
-                                                 .dtype = f->model->dtype,
-                                             });
-}
-
-static gk_status embed(const forward *f) {
-    announce(f, "embed");
-    return f->ctx->backend->embed(f->ctx, &(gk_embed_params){
-                                              .out = (float *)(f->pass->workspace + f->at.residual),
-                                              .table = f->model->embedding,
-                                              .tokens = f->pass->inputs,
-                                              .token_stride = f->pass->input_stride,
-                                              .rows = f->pass->tokens,
-                                              .width = f->model->width,
-                                              .dtype = f->model->dtype,
-                                          });
-}
-
 static int32_t block_at(const forward *f, int32_t row) {
     return (int32_t)gk_min(f->ctx->backend->block_rows, f->pass->tokens - row);
 }
 
-static gk_status before_attention(const forward *f, int32_t index, gk_heads *heads) {
+static const gk_tiling *look_up(const gk_tuned *table, int32_t count, const gk_tuned *shape) {
+    for (int32_t i = 0; i < count; i++) {
+        if (memcmp(&table[i], shape, offsetof(gk_tuned, tiling)) == 0) return &table[i].tiling;
+    }
+    return NULL;
+}
+
+/* A product in order is remembered apart from its like, and is never tuned. */
+static gk_tiling tiling_for(forward *f, const gk_linear_params *p) {
+    const gk_backend *backend = f->ctx->backend;
+    gk_tuned entry = {.kind = p->in_order ? ~(int32_t)p->kind : (int32_t)p->kind,
+                      .rows = p->rows,
+                      .k = p->k,
+                      .n = gk_output_width(p)};
+    if (!backend->default_tiling) return entry.tiling;
+    const gk_tiling *known = look_up(f->model->tuned, f->decode ? f->model->tuned_count : 0, &entry);
+    if (!known) known = look_up(f->chosen, f->chosen_count, &entry);
+    if (known && backend->can_tile(f->ctx, p, known)) return *known;
+    entry.tiling = backend->default_tiling(f->ctx, p);
+    if (f->chosen_count < REMEMBERED) f->chosen[f->chosen_count++] = entry;
+    return entry.tiling;
+}
+
+/* All but the tensors `out` and `x`, for at most block_rows rows. */
+static gk_linear_params product_of(forward *f, const gk_projection *projection, int32_t rows, gk_linear_kind kind) {
+    gk_linear_params p = {.low = f->pass->workspace + f->at.low,
+                          .scratch = f->pass->workspace + f->at.linear,
+                          .count = projection->count,
+                          .rows = rows,
+                          .k = projection->k,
+                          .rank = projection->lowering.n,
+                          .kind = kind,
+                          .dtype = f->model->dtype,
+                          .in_order =
+                              f->norms <= ORDERED_NORMS && (kind == GK_LINEAR_CONCAT || kind == GK_LINEAR_RESIDUAL),
+                          .fusion = {.x_squares = f->squares, .eps = f->model->eps}};
+    memcpy(p.matrices, projection->matrices, sizeof p.matrices);
+    p.tiling = tiling_for(f, &p);
+    return p;
+}
+
+static bool is_fused(gk_linear_params p) { return p.tiling.route == GK_ROUTE_FUSED; }
+
+static gk_status multiply(forward *f, void *out, const gk_projection *projection, const void *x, gk_linear_params p) {
+    if (p.rank > 0) {
+        const gk_projection lowering = {.matrices = {projection->lowering}, .count = 1, .k = p.k};
+        gk_linear_params first = product_of(f, &lowering, p.rows, GK_LINEAR_CONCAT);
+        first.out = f->pass->workspace + f->at.low, first.x = x;
+        first.fusion = (gk_fusion){0}; /* the second product divides both of its terms */
+        GK_TRY(f->ctx->backend->linear(f->ctx, &first));
+    }
+    p.out = out, p.x = x;
+    return f->ctx->backend->linear(f->ctx, &p);
+}
+
+/* Norms the residual into `hidden`. The first call starts it from the embedding. */
+static gk_status norm(forward *f, const void *gain) {
+    const bool first = f->norms++ == 0;
+    announce(f, first ? "embed" : "norm");
+    return f->ctx->backend->norm(f->ctx, &(gk_norm_params){
+                                             .out = f->pass->workspace + f->at.hidden,
+                                             .residual = (float *)(f->pass->workspace + f->at.residual),
+                                             .table = f->model->embedding,
+                                             .tokens = first ? f->pass->inputs : NULL,
+                                             .token_stride = f->pass->input_stride,
+                                             .gain = gain,
+                                             .eps = f->model->eps,
+                                             .rows = f->pass->tokens,
+                                             .width = f->model->width,
+                                             .dtype = f->model->dtype,
+                                         });
+}
+
+/* The next norm, and the product that takes its output. */
+typedef struct {
+    const void *gain;
+    const gk_projection *projection;
+    gk_linear_kind kind;
+} consumer;
+
+/* Whether the products on both sides of a norm can do its work. float16 might overflow before the division. */
+static bool can_share_norm(forward *f, const gk_projection *producer, consumer next) {
+    const int32_t rows = f->pass->tokens;
+    return f->decode && f->norms >= WHOLE_NORMS && f->model->dtype == GK_BF16 &&
+           (next.kind != GK_LINEAR_LOGITS || rows <= HEAD_ROWS) &&
+           is_fused(product_of(f, producer, rows, GK_LINEAR_RESIDUAL)) &&
+           is_fused(product_of(f, next.projection, rows, next.kind));
+}
+
+/* Rows of the product that ends a block. With `shared`, it also does the next norm, but for the division. */
+static gk_status end_block(forward *f, const gk_projection *projection, const void *x, int32_t row, const void *gain,
+                           bool shared) {
+    f->squares = (gk_squares){0};
+    gk_linear_params p = product_of(f, projection, block_at(f, row), GK_LINEAR_RESIDUAL);
+    if (shared) {
+        p.fusion.gained = f->pass->workspace + f->at.hidden;
+        p.fusion.gain = gain;
+        p.fusion.squares = f->squares = (gk_squares){(float *)(f->pass->workspace + f->at.squares),
+                                                     (int32_t)gk_ceil_div(f->model->width, p.tiling.columns)};
+    }
+    float *residual = (float *)(f->pass->workspace + f->at.residual);
+    return multiply(f, residual + (int64_t)row * f->model->width, projection, x, p);
+}
+
+static gk_status before_attention(forward *f, int32_t index, gk_heads *heads) {
     const gk_model *m = f->model;
     const gk_layer *layer = &m->layers[index];
     int64_t stride = qkv_width(m);
-    GK_TRY(add_norm(f, layer->attention_gain, index > 0));
     announce(f, "qkv");
     for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row)) {
         GK_TRY(multiply(f, row_of(f, f->at.qkv, row, stride), &layer->qkv, row_of(f, f->at.hidden, row, m->width),
-                        block_at(f, row), GK_LINEAR_CONCAT));
+                        product_of(f, &layer->qkv, block_at(f, row), GK_LINEAR_CONCAT)));
     }
     *heads = (gk_heads){
         .q = row_of(f, f->at.qkv, 0, 0),
@@ -142,30 +213,36 @@ static gk_status before_attention(const forward *f, int32_t index, gk_heads *hea
     return GK_OK;
 }
 
-static gk_status after_attention(const forward *f, int32_t index) {
+static gk_status after_attention(forward *f, int32_t index) {
     const gk_model *m = f->model;
     const gk_layer *layer = &m->layers[index];
+    consumer next = {layer->mlp_gain, &layer->gate_up, GK_LINEAR_SWIGLU};
+    bool shared = can_share_norm(f, &layer->o, next);
     announce(f, "o");
     for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row)) {
-        GK_TRY(multiply(f, row_of(f, f->at.hidden, row, m->width), &layer->o,
-                        row_of(f, f->at.attended, row, layer->o.k), block_at(f, row), GK_LINEAR_CONCAT));
+        GK_TRY(end_block(f, &layer->o, row_of(f, f->at.attended, row, layer->o.k), row, next.gain, shared));
     }
-    GK_TRY(add_norm(f, layer->mlp_gain, true));
+    if (!shared) GK_TRY(norm(f, next.gain));
+
+    next = index + 1 < m->layer_count ? (consumer){layer[1].attention_gain, &layer[1].qkv, GK_LINEAR_CONCAT}
+                                      : (consumer){m->final_gain, &m->head, GK_LINEAR_LOGITS};
+    shared = can_share_norm(f, &layer->down, next);
     for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row)) {
-        char *hidden = row_of(f, f->at.hidden, row, m->width), *mlp = f->pass->workspace + f->at.mlp;
+        char *mlp = f->pass->workspace + f->at.mlp;
         announce(f, "gate_up");
-        GK_TRY(multiply(f, mlp, &layer->gate_up, hidden, block_at(f, row), GK_LINEAR_SWIGLU));
+        GK_TRY(multiply(f, mlp, &layer->gate_up, row_of(f, f->at.hidden, row, m->width),
+                        product_of(f, &layer->gate_up, block_at(f, row), GK_LINEAR_SWIGLU)));
         announce(f, "down");
-        GK_TRY(multiply(f, hidden, &layer->down, mlp, block_at(f, row), GK_LINEAR_CONCAT));
+        GK_TRY(end_block(f, &layer->down, mlp, row, next.gain, shared));
     }
-    return GK_OK;
+    return shared ? GK_OK : norm(f, next.gain);
 }
 
 gk_status gk_model_prefill(gk_context *ctx, const gk_model *m, const gk_pass *pass, gk_rope_store_params store,
                            gk_dualkv_params attention) {
-    const forward f = {ctx, m, pass, lay_out(ctx, m, pass->tokens, false), false};
+    forward f = {.ctx = ctx, .model = m, .pass = pass, .at = lay_out(ctx, m, pass->tokens, false)};
     double queued = 0;
-    GK_TRY(embed(&f));
+    GK_TRY(norm(&f, m->layers[0].attention_gain));
     for (int32_t layer = 0; layer < m->layer_count; layer++) {
         GK_TRY(before_attention(&f, layer, &store.heads));
         GK_TRY(ctx->backend->rope_store(ctx, &store));
@@ -189,24 +266,26 @@ gk_status gk_model_prefill(gk_context *ctx, const gk_model *m, const gk_pass *pa
 
 gk_status gk_model_decode(gk_context *ctx, const gk_model *m, const gk_pass *pass, gk_decode_attention_params attention,
                           gk_sample_params sample) {
-    const forward f = {ctx, m, pass, lay_out(ctx, m, pass->tokens, true), true};
+    forward f = {.ctx = ctx, .model = m, .pass = pass, .at = lay_out(ctx, m, pass->tokens, true), .decode = true};
     attention.out = pass->workspace + f.at.attended;
-    GK_TRY(embed(&f));
+    GK_TRY(norm(&f, m->layers[0].attention_gain));
     for (int32_t layer = 0; layer < m->layer_count; layer++) {
         GK_TRY(before_attention(&f, layer, &attention.heads));
         announce(&f, "attention");
         GK_TRY(ctx->backend->decode_attention(ctx, &attention));
         GK_TRY(after_attention(&f, layer));
     }
-    GK_TRY(add_norm(&f, m->final_gain, true));
 
     sample.logits = (float *)(pass->workspace + f.at.logits);
     sample.scratch = pass->workspace + f.at.sampler;
     for (int32_t row = 0; row < pass->tokens; row += sample.row_count) {
         sample.row_count = (int32_t)gk_min(HEAD_ROWS, block_at(&f, row));
+        gk_linear_params head = product_of(&f, &m->head, sample.row_count, GK_LINEAR_LOGITS);
+        sample.tile_sums = head.fusion.tile_sums =
+            is_fused(head) ? (gk_tile_sum *)(pass->workspace + f.at.tile_sums) : NULL;
+        head.fusion.inv_temperature = gk_inv_temperature(&sample.sampling);
         announce(&f, "head");
-        GK_TRY(multiply(&f, pass->workspace + f.at.logits, &m->head, row_of(&f, f.at.hidden, row, m->width),
-                        sample.row_count, GK_LINEAR_LOGITS));
+        GK_TRY(multiply(&f, pass->workspace + f.at.logits, &m->head, row_of(&f, f.at.hidden, row, m->width), head));
         announce(&f, "sample");
         GK_TRY(ctx->backend->sample(ctx, &sample));
         sample.rows += sample.row_count;

@@ -18,11 +18,19 @@ typedef struct {
     bool rope;
 } gk_layer;
 
+/* The tiling for products of one shape. `n` counts the columns of `out`. */
+typedef struct {
+    int32_t kind, rows, k, n;
+    gk_tiling tiling;
+} gk_tuned;
+
 typedef struct {
     const gk_layer *layers;
     const void *embedding, *final_gain;
     gk_projection head;
     const float *inv_freq;
+    const gk_tuned *tuned; /* host: what was measured to beat the default */
+    int32_t tuned_count;
     float eps, rope_scale, attention_scale;
     int32_t layer_count, vocab, width, mlp_width, q_heads, kv_heads, head_dim;
     int32_t max_rank;

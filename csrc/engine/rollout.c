@@ -3,6 +3,8 @@
 #include "decode.h"
 #include "prefill.h"
 
+#include <time.h>
+
 enum {
     FIRST_GUESS = 64,   /* new tokens a row for which a growing cache starts out */
     STREAMED_ROWS = 256 /* below this a step costs its weights' bytes, not its arithmetic */
@@ -85,6 +87,16 @@ static int32_t burst_length(const rollout *r) {
     return step_flops * GK_BURST <= GK_FLOPS_PER_LOOK ? GK_BURST : (int32_t)(GK_FLOPS_PER_LOOK / step_flops) + 1;
 }
 
+static gk_status timed_burst(rollout *r, int32_t steps) {
+    struct timespec start, end;
+    (void)timespec_get(&start, TIME_UTC);
+    GK_TRY(gk_decoder_burst(r->ctx, &r->decoder, &r->scheduler, steps));
+    (void)timespec_get(&end, TIME_UTC);
+    int64_t ns = ((end.tv_sec - start.tv_sec) * INT64_C(1000000000) + end.tv_nsec - start.tv_nsec) / steps;
+    if (r->stats->steps == 0 || ns < r->stats->step_ns) r->stats->step_ns = ns;
+    return GK_OK;
+}
+
 static gk_status collect(rollout *r, gk_sample *sample, const gk_row *row, const gk_draw *ring) {
     while (sample->draws.count < row->own && sample->state == GK_ROW_LIVE) {
         gk_draw draw = ring[sample->draws.count % GK_BURST];
@@ -128,7 +140,7 @@ static gk_status run(rollout *r) {
             GK_TRY(gk_decoder_seat(ctx, &r->decoder, &s->samples[s->running.at[i]]));
         }
         GK_TRY(gk_prefill(ctx, r->model, &r->memory, s, joined, &r->stats->prefill_tokens));
-        GK_TRY(gk_decoder_burst(ctx, &r->decoder, s, steps));
+        GK_TRY(timed_burst(r, steps));
         for (int64_t i = 0; i < s->running.count; i++) {
             GK_TRY(collect(r, &s->samples[s->running.at[i]], &r->decoder.batch.rows.at[i],
                            r->decoder.draws.at + i * GK_BURST));
@@ -143,7 +155,12 @@ static gk_status run(rollout *r) {
 gk_status gk_rollout(gk_context *ctx, const gk_model *m, const gk_request *request, gk_allocator allocator,
                      gk_rollout_stats *stats) {
     GK_TRY(check_request(ctx, m, request));
-    rollout r = {.ctx = ctx, .model = m, .request = request, .stats = stats, .memory.allocator = allocator};
+    rollout r = {.ctx = ctx,
+                 .model = m,
+                 .request = request,
+                 .stats = stats,
+                 .memory.allocator = allocator,
+                 .decoder.first_row = request->first_row};
     gk_status status = run(&r);
     stats->preemptions = r.scheduler.preemptions;
     stats->cache_bytes = (int64_t)r.memory.buffers[GK_ARENA].bytes;

@@ -10,8 +10,7 @@
 
 size_t gk_cpu_linear_scratch(int64_t rows, int64_t k, int64_t swiglu_n);
 
-gk_status gk_cpu_embed(gk_context *ctx, const gk_embed_params *p);
-gk_status gk_cpu_add_norm(gk_context *ctx, const gk_add_norm_params *p);
+gk_status gk_cpu_norm(gk_context *ctx, const gk_norm_params *p);
 gk_status gk_cpu_linear(gk_context *ctx, const gk_linear_params *p);
 gk_status gk_cpu_rope_store(gk_context *ctx, const gk_rope_store_params *p);
 gk_status gk_cpu_decode_attention(gk_context *ctx, const gk_decode_attention_params *p);

@@ -181,10 +181,13 @@ static void linear_task(const gk_worker *worker, const void *argument, int64_t t
         multiply_patch(worker, space->products[1], job, matrix + 1, &patch);
         worker->simd->swiglu(result, space->products[1], patch.rows * patch.columns);
     }
-    gk_dtype dtype = p->kind == GK_LINEAR_LOGITS ? GK_F32 : p->dtype;
+    gk_dtype dtype = gk_output_dtype(p);
     for (int64_t row = 0; row < patch.rows; row++) {
         void *out = gk_at(p->out, (patch.row + row) * job->out_width + out_column + patch.column, dtype);
-        worker->simd->narrow(out, result + row * patch.columns, patch.columns, dtype);
+        float *line = result + row * patch.columns;
+        if (p->kind == GK_LINEAR_RESIDUAL)
+            for (int64_t i = 0; i < patch.columns; i++) line[i] += ((float *)out)[i];
+        worker->simd->narrow(out, line, patch.columns, dtype);
     }
 }
 

@@ -133,8 +133,10 @@ gk_backend make_table() {
     table.graph_free = graph_free;
     table.linear_scratch = linear_scratch;
     table.sample_scratch = sample_scratch;
-    table.embed = embed;
-    table.add_norm = add_norm;
+    table.default_tiling = default_tiling;
+    table.can_tile = can_tile;
+    table.tilings = tilings;
+    table.norm = norm;
     table.linear = linear;
     table.rope_store = rope_store;
     table.decode_attention = decode_attention;

@@ -33,6 +33,13 @@ template <typename T> __device__ __forceinline__ float2 unpack2(uint32_t bits) {
     }
 }
 
+// Attention takes its weights against a whole power of two. They then round alike however the keys are tiled, so
+// decoding and training agree. What rounding adds to the greatest weight goes into the total too, so that
+// a lone key's value still comes out exactly.
+template <typename T> __device__ __forceinline__ float rounding_of(float weight) {
+    return static_cast<float>(static_cast<T>(weight)) - weight;
+}
+
 // Eight elements, in one 16-byte access.
 template <typename T> __device__ __forceinline__ void load8(float (&x)[8], const T *from) {
     uint4 bits = *reinterpret_cast<const uint4 *>(from);
@@ -95,7 +102,8 @@ struct Launch {
     dim3 grid;
     unsigned threads;
     size_t shared_bytes = 0;
-    bool early = false; // may start before the previous kernel ends; it calls wait_previous_kernel()
+    bool early = false;   // may start before the previous kernel ends; it calls wait_previous_kernel()
+    unsigned cluster = 1; // blocks along x that share their shared memory
 };
 
 template <typename... Params, typename... Args>
@@ -110,12 +118,22 @@ gk_status launch(gk_context *ctx, void (*kernel)(Params...), const Launch &shape
         const gk_event event = {nullptr, shape.name, used.numRegs, static_cast<int32_t>(used.localSizeBytes)};
         ctx->observe(ctx->user, &event);
     }
-    cudaLaunchAttribute early = {};
-    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early.val.programmaticStreamSerializationAllowed = 1;
-    unsigned attributes = shape.early && on_hopper(ctx) ? 1 : 0;
-    cudaLaunchConfig_t config = {shape.grid, dim3(shape.threads), shape.shared_bytes, stream_of(ctx),
-                                 &early,     attributes};
+    cudaLaunchAttribute attributes[3] = {};
+    unsigned count = 0;
+    if (shape.early && on_hopper(ctx)) {
+        attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (ctx->capturing && on_hopper(ctx)) { // kernels can overlap only if they divide L1 alike
+        attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+        attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+    }
+    if (shape.cluster > 1) {
+        attributes[count].id = cudaLaunchAttributeClusterDimension;
+        attributes[count++].val.clusterDim = {shape.cluster, 1, 1};
+    }
+    cudaLaunchConfig_t config = {shape.grid,     dim3(shape.threads), shape.shared_bytes,
+                                 stream_of(ctx), attributes,          count};
     return check(ctx, cudaLaunchKernelEx(&config, kernel, args...), shape.name);
 }
 

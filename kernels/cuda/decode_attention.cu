@@ -62,11 +62,11 @@ template <typename T, int D> __device__ __forceinline__ void fetch_page(uint32_t
     }
 }
 
-// Puts the rotated queries in `tile`, padded with zeros, and the new key and value in `fresh`.
+// Puts the rotated queries in `tile`, padded with zeros, and the new key and value in `fresh`. It waits for the
+// previous kernel, once it has done all that needs nothing from it.
 template <typename T, int D, int THREADS>
 __device__ __forceinline__ void prepare_inputs(char *tile, T *fresh, const gk_decode_attention_params &p,
-                                               const Span &span, const Queries &queries,
-                                               const HeadRotation<D> &rotation, int padded) {
+                                               const Span &span, const Queries &queries, int padded) {
     using Slice = HeadSlice<T, D>;
     const gk_heads &h = p.heads;
     const int extra = span.new_page >= 0 ? 2 : 0; // the key and the value come first
@@ -74,15 +74,19 @@ __device__ __forceinline__ void prepare_inputs(char *tile, T *fresh, const gk_de
         const int index = first + threadIdx.x / Slice::LANES, query = index - extra;
         const bool is_q = query >= 0, is_v = !is_q && index == 1, valid = query < queries.count;
         const int64_t row = span.item.row + (is_q && valid ? queries.row_of(query) : 0);
-        const int position = p.rows[row].shared + p.rows[row].own;
+        HeadRotation<D> rotation(h, p.rows[row].shared + p.rows[row].own);
+        const int64_t stride = is_q ? h.q_stride : is_v ? h.v_stride : h.k_stride;
+        const T *from = static_cast<const T *>(is_q   ? h.q
+                                               : is_v ? h.v
+                                                      : h.k) +
+                        row * stride + (is_q ? queries.head_of(query) : queries.kv_head) * D;
+#pragma unroll
+        for (int i = 0; i < 8; i++) keep(rotation.cosines[i], rotation.sines[i]);
+        if (first == 0) wait_previous_kernel(), release_next_kernel();
         Slice x;
-        if (valid) {
-            const void *base = is_q ? h.q : is_v ? h.v : h.k;
-            const int64_t stride = is_q ? h.q_stride : is_v ? h.v_stride : h.k_stride;
-            x.load(static_cast<const T *>(base) + row * stride + (is_q ? queries.head_of(query) : queries.kv_head) * D);
-        }
+        if (valid) x.load(from);
         if (h.q_gain || h.k_gain) x.norm(!valid || is_v ? nullptr : is_q ? h.q_gain : h.k_gain, h.eps);
-        if (valid && !is_v) rotation.apply(x, position);
+        if (h.inv_freq && !is_v) rotation.apply(x);
         if (!is_q) {
             x.store(fresh + is_v * D);
         } else if (query < padded) {
@@ -131,14 +135,11 @@ __global__ void __launch_bounds__(WARPS *WARP, BLOCKS)
     };
 #pragma unroll 1
     for (int tile = 0; tile < STAGES - 1; tile++) fetch(tile, tile * STAGE_BYTES);
-    const HeadRotation<D> rotation(p.heads);
-    wait_previous_kernel();
-    release_next_kernel();
 
     // The queries borrow the last stage, which is first filled after the loop's first barrier.
     const Queries queries = {grouping, item.rows * grouping.size, head};
     const int tile_bits = queries.count <= TILE_ROWS ? 0 : queries.count <= 2 * TILE_ROWS ? 1 : 2;
-    prepare_inputs<T, D, WARPS * WARP>(shared + LAST_STAGE, reinterpret_cast<T *>(fresh), p, span, queries, rotation,
+    prepare_inputs<T, D, WARPS * WARP>(shared + LAST_STAGE, reinterpret_cast<T *>(fresh), p, span, queries,
                                        TILE_ROWS << tile_bits);
     __syncthreads();
     WarpAttention<T, D> attention;

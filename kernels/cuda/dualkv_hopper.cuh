@@ -6,8 +6,7 @@
 
 #include "dualkv_math.cuh"
 #include "ptx_hopper.cuh"
-
-#include <cudaTypedefs.h>
+#include "tensor_map.cuh"
 
 namespace gk::dualkv {
 
@@ -18,25 +17,14 @@ constexpr int PANEL = 64; // elements in a swizzled row of 128 bytes
 // Describes x for copies of `box_tokens` by `box_heads` rows, one panel wide.
 inline gk_status map_tensor(gk_context *ctx, CUtensorMap *map, const gk_dualkv_params &p, const gk_strided &x,
                             int heads, int box_tokens, int box_heads = 1) {
-    static const auto encode = [] {
-        void *function = nullptr;
-        cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-        return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-    }();
-    if (encode == nullptr) return gk_fail(ctx, GK_DEVICE_ERROR, "the driver has no cuTensorMapEncodeTiled");
     // The stride of a dimension of size 1 is arbitrary, and may not suit the driver.
     auto bytes = [&](int size, int64_t stride) {
         return static_cast<cuuint64_t>(2 * (size > 1 ? stride : p.head_dim));
     };
     cuuint64_t sizes[] = {cuuint64_t(p.head_dim), cuuint64_t(heads), cuuint64_t(p.tokens)};
     cuuint64_t strides[] = {bytes(heads, x.head_stride), bytes(p.tokens, x.token_stride)};
-    cuuint32_t box[] = {PANEL, cuuint32_t(box_heads), cuuint32_t(box_tokens)}, dense[] = {1, 1, 1};
-    CUresult result = encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, x.data, sizes, strides, box, dense,
-                             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    if (result == CUDA_SUCCESS) return GK_OK;
-    return gk_fail(ctx, GK_INVALID, "the copy engine can't read a tensor with strides (%lld, %lld, 1): driver error %d",
-                   static_cast<long long>(x.token_stride), static_cast<long long>(x.head_stride), result);
+    cuuint32_t box[] = {PANEL, cuuint32_t(box_heads), cuuint32_t(box_tokens)};
+    return encode_map(ctx, map, x.data, sizes, strides, box);
 }
 
 // The same in every lane, in a way that the compiler can see: descriptors live in uniform registers.

@@ -1,5 +1,5 @@
-// Matrix products. Small ones go to linear_small.cu. The others are one cuBLAS call per matrix, with a
-// pass before for biases and one after for SwiGLU; memory bounds those two.
+// Matrix products, by the route that their tiling names. The library's is here: one cuBLAS call per matrix,
+// with a pass before for biases and one after for SwiGLU; memory bounds those two.
 #include "cublas.cuh"
 #include "linear.cuh"
 #include "ops.cuh"
@@ -12,13 +12,16 @@ constexpr int THREADS = 256;
 // What is added to a product waits in `out`, halved. With beta = 1 cuBLAS may round the product before it adds.
 constexpr float BETA = 2;
 
-// Starts `out` [rows, width] off as the biases.
+// Starts `out` [rows, width] off as the biases, or adds them to a residual.
 template <typename T, typename Out>
 __global__ void __launch_bounds__(THREADS) bias_kernel(Out *out, const gk_linear_params p, int width) {
     int column = blockIdx.x * THREADS + threadIdx.x;
     if (column >= width) return;
-    const auto bias = static_cast<Out>(Column<T>(p, column).offset() / BETA);
-    for (int64_t row = blockIdx.y; row < p.rows; row += gridDim.y) out[row * width + column] = bias;
+    const float bias = Column<T>(p, column).offset();
+    for (int64_t row = blockIdx.y; row < p.rows; row += gridDim.y) {
+        Out &y = out[row * width + column];
+        y = static_cast<Out>(p.kind == GK_LINEAR_RESIDUAL ? static_cast<float>(y) + bias : bias / BETA);
+    }
 }
 
 // `both` is [rows, 2 n]: the gate, then the up projection.
@@ -43,20 +46,22 @@ template <typename T, typename Out> gk_status side_by_side(gk_context *ctx, Out 
     for (int i = 0; i < p.count; i++) width += p.matrices[i].n, biased |= p.matrices[i].bias != nullptr;
     dim3 grid(ceil_div(width, THREADS), min(p.rows, ctx->processors));
     if (biased) GK_TRY(launch(ctx, bias_kernel<T, Out>, {"bias", grid, THREADS}, out, p, width));
-    gk_dtype out_dtype = std::is_same_v<Out, float> ? GK_F32 : p.dtype;
+    const bool adds = p.kind == GK_LINEAR_RESIDUAL;
+    const float beta = adds ? 1 : BETA;
     for (int i = 0; i < p.count; out += p.matrices[i++].n) {
         const gk_matrix &m = p.matrices[i];
-        Gemm gemm = {out,    p.low, m.adapter, p.scratch, p.rows,   m.n,
-                     p.rank, width, p.dtype,   out_dtype, 1 / BETA, biased ? 1.0F : 0.0F};
+        Gemm gemm = {out,    p.low, m.adapter, p.scratch,           p.rows,   m.n,
+                     p.rank, width, p.dtype,   gk_output_dtype(&p), 1 / beta, adds || biased ? 1.0F : 0.0F};
         if (p.rank > 0) GK_TRY(cublas_gemm(ctx, gemm)); // the small term first, while rounding still keeps it
-        gemm.x = p.x, gemm.weight = m.weight, gemm.k = p.k, gemm.alpha = 1, gemm.beta = biased || p.rank > 0 ? BETA : 0;
+        gemm.x = p.x, gemm.weight = m.weight, gemm.k = p.k, gemm.alpha = 1;
+        gemm.beta = adds || biased || p.rank > 0 ? beta : 0;
         GK_TRY(cublas_gemm(ctx, gemm));
     }
     return GK_OK;
 }
 
 template <typename T> gk_status by_cublas(gk_context *ctx, const gk_linear_params &p) {
-    if (p.kind == GK_LINEAR_LOGITS) return side_by_side<T>(ctx, static_cast<float *>(p.out), p);
+    if (gk_output_dtype(&p) == GK_F32) return side_by_side<T>(ctx, static_cast<float *>(p.out), p);
     if (p.kind == GK_LINEAR_CONCAT) return side_by_side<T>(ctx, static_cast<T *>(p.out), p);
     T *both = reinterpret_cast<T *>(static_cast<char *>(p.scratch) + CUBLAS_WORKSPACE_BYTES);
     GK_TRY(side_by_side<T>(ctx, both, p));
@@ -72,9 +77,9 @@ size_t linear_scratch(int64_t rows, int64_t, int64_t swiglu_n) {
 }
 
 gk_status linear(gk_context *ctx, const gk_linear_params *p) {
-    bool done = false;
-    GK_TRY(try_small_linear(ctx, *p, &done));
-    return done ? GK_OK : with_dtype(p->dtype, [&](auto element) { return by_cublas<decltype(element)>(ctx, *p); });
+    if (p->tiling.route == GK_ROUTE_FUSED) return fused_linear(ctx, *p);
+    if (p->tiling.route == GK_ROUTE_PORTABLE) return small_linear(ctx, *p);
+    return with_dtype(p->dtype, [&](auto element) { return by_cublas<decltype(element)>(ctx, *p); });
 }
 
 } // namespace gk

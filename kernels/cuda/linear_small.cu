@@ -10,10 +10,8 @@
 namespace gk {
 namespace {
 
-constexpr int SLAB = 64, K_WARPS = SLAB / 16, CHUNKS = SLAB / 8;
+constexpr int K_WARPS = SLAB / 16, CHUNKS = SLAB / 8;
 constexpr int SHARED_BYTES = 96 << 10; // the most that sm_86 has room for; two blocks fit on Hopper
-// cuBLAS is faster once a multiprocessor would read more than this. With several matrices it needs more launches.
-constexpr int MOST_BYTES_ALONE = 128 << 10, MOST_BYTES_FUSED = 400 << 10;
 
 template <int ROWS_, int COLUMNS_> struct Tile {
     static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_;
@@ -54,14 +52,14 @@ template <typename T, int LINES, int THREADS> struct SlabCopier {
 };
 
 template <typename T, typename Shape>
-__global__ void __launch_bounds__(Shape::THREADS) small_linear_kernel(const gk_linear_params p) {
+__global__ void __launch_bounds__(Shape::THREADS) small_linear_kernel(const gk_linear_params p, int width) {
     constexpr int ROWS = Shape::ROWS, COLUMNS = Shape::COLUMNS, STAGES = Shape::STAGES, THREADS = Shape::THREADS;
     constexpr int ROW_TILES = ROWS / Shape::ROW_WARPS / 16, X_AT = COLUMNS * SLAB * 2;
     const uint32_t ring = shared_address(shared_memory());
     const int lane = threadIdx.x % WARP, k_warp = threadIdx.x / WARP % K_WARPS;
     const int warp_row = threadIdx.x / WARP / K_WARPS * ROW_TILES * 16;
     const bool gated = p.kind == GK_LINEAR_SWIGLU;
-    const int width = output_width(p), outputs = gated ? COLUMNS / 2 : COLUMNS;
+    const int outputs = gated ? COLUMNS / 2 : COLUMNS;
     const int first_row = blockIdx.x * ROWS, first_column = blockIdx.y * outputs;
 
     // Rows and columns past the edge repeat the last one, and are never stored.
@@ -144,40 +142,30 @@ __global__ void __launch_bounds__(Shape::THREADS) small_linear_kernel(const gk_l
             float2 up = pair_at(row, column + COLUMNS / 2);
             y = make_float2(swiglu<T>(y.x, up.x), swiglu<T>(y.y, up.y));
         }
-        T *to = static_cast<T *>(p.out) + static_cast<int64_t>(first_row + row) * width + first_column + column;
-        *reinterpret_cast<uint32_t *>(to) = pack2<T>(y.x, y.y);
+        const int64_t at = static_cast<int64_t>(first_row + row) * width + first_column + column;
+        if (p.kind == GK_LINEAR_RESIDUAL) {
+            float2 &sum = *reinterpret_cast<float2 *>(static_cast<float *>(p.out) + at);
+            sum = make_float2(sum.x + y.x, sum.y + y.y);
+        } else {
+            *reinterpret_cast<uint32_t *>(static_cast<T *>(p.out) + at) = pack2<T>(y.x, y.y);
+        }
     }
-}
-
-struct Choice {
-    int64_t bytes; // that the busiest multiprocessor reads
-    Launch shape;
-    void (*kernel)(gk_linear_params);
-};
-
-template <typename T, typename Shape> Choice rate(const gk_context *ctx, const gk_linear_params &p) {
-    dim3 grid(ceil_div(p.rows, Shape::ROWS),
-              ceil_div(output_width(p), Shape::COLUMNS / (p.kind == GK_LINEAR_SWIGLU ? 2 : 1)));
-    int64_t waves = ceil_div<int64_t>(static_cast<int64_t>(grid.x) * grid.y, ctx->processors);
-    return {waves * (Shape::ROWS + Shape::COLUMNS) * p.k * 2,
-            {"linear", grid, Shape::THREADS, Shape::STAGES * Shape::STAGE_BYTES, ctx->capturing},
-            small_linear_kernel<T, Shape>};
 }
 
 } // namespace
 
-gk_status try_small_linear(gk_context *ctx, const gk_linear_params &p, bool *done) {
-    if (p.kind == GK_LINEAR_LOGITS || p.k % 8 != 0 || output_width(p) % 2 != 0) return GK_OK;
+gk_status small_linear(gk_context *ctx, const gk_linear_params &p) {
+    auto chosen = [&](int i) {
+        return SMALL_TILES[i].rows == p.tiling.rows && SMALL_TILES[i].columns == p.tiling.columns;
+    };
+    const dim3 grid(ceil_div(p.rows, p.tiling.rows), column_tiles(p, p.tiling));
     return with_dtype(p.dtype, [&](auto element) {
-        using T = decltype(element);
-        const Choice choices[] = {
-            rate<T, Tile<64, 80>>(ctx, p), rate<T, Tile<32, 80>>(ctx, p), rate<T, Tile<64, 32>>(ctx, p),
-            rate<T, Tile<16, 80>>(ctx, p), rate<T, Tile<32, 48>>(ctx, p), rate<T, Tile<32, 32>>(ctx, p),
-            rate<T, Tile<16, 48>>(ctx, p), rate<T, Tile<16, 32>>(ctx, p), rate<T, Tile<16, 16>>(ctx, p)};
-        const Choice *best = choices;
-        for (const Choice &choice : choices) best = choice.bytes < best->bytes ? &choice : best;
-        *done = best->bytes <= (p.count > 1 ? MOST_BYTES_FUSED : MOST_BYTES_ALONE);
-        return *done ? launch(ctx, best->kernel, best->shape, p) : GK_OK;
+        return with_index<std::size(SMALL_TILES)>(chosen, [&](auto i) {
+            using Shape = Tile<SMALL_TILES[i.value].rows, SMALL_TILES[i.value].columns>;
+            return launch(ctx, small_linear_kernel<decltype(element), Shape>,
+                          {"linear_small", grid, Shape::THREADS, Shape::STAGES * Shape::STAGE_BYTES, ctx->capturing}, p,
+                          gk_output_width(&p));
+        });
     });
 }
 

@@ -8,8 +8,11 @@ namespace gk {
 size_t linear_scratch(int64_t rows, int64_t k, int64_t swiglu_n);
 size_t sample_scratch(int64_t rows, int64_t vocab);
 
-gk_status embed(gk_context *ctx, const gk_embed_params *p);
-gk_status add_norm(gk_context *ctx, const gk_add_norm_params *p);
+gk_tiling default_tiling(const gk_context *ctx, const gk_linear_params *p);
+bool can_tile(const gk_context *ctx, const gk_linear_params *p, const gk_tiling *tiling);
+int32_t tilings(const gk_context *ctx, const gk_linear_params *p, gk_tiling all[GK_MOST_TILINGS]);
+
+gk_status norm(gk_context *ctx, const gk_norm_params *p);
 gk_status linear(gk_context *ctx, const gk_linear_params *p);
 gk_status rope_store(gk_context *ctx, const gk_rope_store_params *p);
 gk_status decode_attention(gk_context *ctx, const gk_decode_attention_params *p);

@@ -73,6 +73,52 @@ __device__ __forceinline__ float exp2_approx(float x) {
     return y;
 }
 
+__device__ __forceinline__ float rsqrt_approx(float x) {
+    float y;
+    asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+// Has these values worked out here, rather than where they are used.
+template <typename... Values> __device__ __forceinline__ void keep(Values &...values) {
+    auto one = [](auto &value) {
+        using V = std::remove_reference_t<decltype(value)>;
+        if constexpr (std::is_same_v<V, float>) {
+            asm volatile("" : "+f"(value));
+        } else if constexpr (sizeof(V) == 8) {
+            asm volatile("" : "+l"(value));
+        } else {
+            asm volatile("" : "+r"(value));
+        }
+    };
+    (one(values), ...);
+}
+
+// Stores to global memory, with no branch.
+__device__ __forceinline__ void store_if(bool valid, void *to, uint32_t x) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"(int{valid}), "l"(to),
+                 "r"(x));
+}
+
+__device__ __forceinline__ void store_if(bool valid, void *to, float2 x) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }" ::"r"(int{valid}),
+                 "l"(to), "f"(x.x), "f"(x.y));
+}
+
+__device__ __forceinline__ void store_shared(uint32_t to, float4 x) {
+    asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(to), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w)
+                 : "memory");
+}
+
+__device__ __forceinline__ float4 load_shared(uint32_t from) {
+    float4 x;
+    asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w)
+                 : "r"(from)
+                 : "memory");
+    return x;
+}
+
 // Programmatic dependent launch: lets the next kernel's blocks start once all of ours have called this.
 __device__ __forceinline__ void release_next_kernel() {
 #if __CUDA_ARCH__ >= 900

@@ -33,6 +33,32 @@ __device__ __forceinline__ void named_barrier_arrive(int id, int threads) {
     asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// True in one lane. The compiler then knows that what it guards is uniform.
+__device__ __forceinline__ bool one_lane() {
+    uint32_t chosen;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(chosen));
+    return chosen;
+}
+
+// Waits for the end of the phase with this parity. On a new barrier, parity 1 has already ended.
+__device__ __forceinline__ void wait_phase(uint32_t barrier, uint32_t parity) {
+    asm volatile("{\n"
+                 ".reg .pred ended;\n"
+                 "again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
+                 "@!ended bra again;\n"
+                 "}" ::"r"(barrier),
+                 "r"(parity)
+                 : "memory");
+}
+
+__device__ __forceinline__ void arrive_at(uint32_t barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+__device__ __forceinline__ void expect_at(uint32_t barrier, uint32_t bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
 // An mbarrier. A phase ends when all arrivals, and all bytes announced with them, have come.
 struct Barrier {
     uint64_t state;
@@ -41,25 +67,9 @@ struct Barrier {
         asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
     }
 
-    __device__ __forceinline__ void arrive() {
-        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
-    }
-
-    __device__ __forceinline__ void arrive_expecting(uint32_t bytes) {
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
-                     : "memory");
-    }
-
-    // Waits for the end of the phase with this parity. On a new barrier, parity 1 has already ended.
-    __device__ __forceinline__ void wait(uint32_t parity) {
-        asm volatile("{\n"
-                     ".reg .pred ended;\n"
-                     "again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
-                     "@!ended bra again;\n"
-                     "}" ::"r"(shared_address(this)),
-                     "r"(parity)
-                     : "memory");
-    }
+    __device__ __forceinline__ void arrive() { arrive_at(shared_address(this)); }
+    __device__ __forceinline__ void arrive_expecting(uint32_t bytes) { expect_at(shared_address(this), bytes); }
+    __device__ __forceinline__ void wait(uint32_t parity) { wait_phase(shared_address(this), parity); }
 };
 
 // Orders this thread's ordinary accesses with those of the copy engine and wgmma.
@@ -83,7 +93,59 @@ __device__ __forceinline__ void store_matrices(uint32_t row, const uint32_t (&r)
                  : "memory");
 }
 
+// ---- Clusters ----
+
+// Lets the cluster's other blocks use the barriers that this thread has made, after the next cluster_barrier().
+__device__ __forceinline__ void publish_barriers() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// Orders no writes, which saves a fence.
+__device__ __forceinline__ void cluster_barrier() {
+    asm volatile("barrier.cluster.arrive.relaxed.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// The place in another block's shared memory that matches `address` in ours.
+__device__ __forceinline__ uint32_t in_block(uint32_t address, int block) {
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
+    return address;
+}
+
+// Starts a store to a block of the cluster. Its 16 bytes count towards that block's barrier.
+__device__ __forceinline__ void send_async(uint32_t to, float4 x, uint32_t barrier) {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
+        "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w), "r"(barrier)
+        : "memory");
+}
+
 // ---- The copy engine ----
+
+__device__ __forceinline__ void prefetch_map(const CUtensorMap &map) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// An L2 policy for data that is read once.
+__device__ __forceinline__ uint64_t evict_first() {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    return policy;
+}
+
+__device__ __forceinline__ uint64_t evict_normally() {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    return policy;
+}
+
+// As copy_box_async below, for a matrix.
+__device__ __forceinline__ void copy_box_async(uint32_t to, const CUtensorMap &map, int x, int y, uint32_t barrier,
+                                               uint64_t policy) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                 "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+                 "l"(&map), "r"(x), "r"(y), "r"(barrier), "l"(policy)
+                 : "memory");
+}
 
 // Starts copying the map's box at (x, y, z). What lies outside the tensor becomes zeros, and is counted.
 __device__ __forceinline__ void copy_box_async(void *to, const CUtensorMap &map, int x, int y, int z, Barrier &done) {
@@ -144,15 +206,25 @@ template <bool TRANSPOSED> struct Operand {
 };
 
 #define GK_FRAGMENT(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
-#define GK_FRAGMENTS(n) GK_FRAGMENT(n), GK_FRAGMENT(n + 1), GK_FRAGMENT(n + 2), GK_FRAGMENT(n + 3)
-#define GK_RESULT_64 GK_FRAGMENTS(0), GK_FRAGMENTS(4)
-#define GK_RESULT_128 GK_RESULT_64, GK_FRAGMENTS(8), GK_FRAGMENTS(12)
-#define GK_NAMES_64                                                                                                    \
-    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, "   \
-    "%24, %25, %26, %27, %28, %29, %30, %31"
-#define GK_NAMES_128                                                                                                   \
-    GK_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, "    \
-                "%51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define GK_PAIR(n) GK_FRAGMENT(n), GK_FRAGMENT(n + 1)
+#define GK_RESULT_16 GK_PAIR(0)
+#define GK_RESULT_32 GK_RESULT_16, GK_PAIR(2)
+#define GK_RESULT_48 GK_RESULT_32, GK_PAIR(4)
+#define GK_RESULT_64 GK_RESULT_48, GK_PAIR(6)
+#define GK_RESULT_80 GK_RESULT_64, GK_PAIR(8)
+#define GK_RESULT_96 GK_RESULT_80, GK_PAIR(10)
+#define GK_RESULT_128 GK_RESULT_96, GK_PAIR(12), GK_PAIR(14)
+#define GK_RESULT_160 GK_RESULT_128, GK_PAIR(16), GK_PAIR(18)
+#define GK_RESULT_192 GK_RESULT_160, GK_PAIR(20), GK_PAIR(22)
+#define GK_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define GK_NAMES_32 GK_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define GK_NAMES_48 GK_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define GK_NAMES_64 GK_NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define GK_NAMES_80 GK_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define GK_NAMES_96 GK_NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define GK_NAMES_128 GK_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define GK_NAMES_160 GK_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define GK_NAMES_192 GK_NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define GK_WGMMA_OF(type, n, operands, ...)                                                                            \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" GK_NAMES_##n "}, " operands ";"  \
                  : GK_RESULT_##n                                                                                       \
@@ -168,10 +240,25 @@ template <bool TRANSPOSED> struct Operand {
 template <typename T, bool ADD, int N, bool A, bool B>
 __device__ __forceinline__ void product_async(float (&c)[N][4], Operand<A> a, Operand<B> b) {
 #define GK_INPUTS "l"(a.descriptor()), "l"(b.descriptor()), "n"(int{ADD}), "n"(int{A}), "n"(int{B})
-    if constexpr (N == 8) {
+    if constexpr (N == 2) {
+        GK_WGMMA(16, "%8, %9, %10, 1, 1, %11, %12", GK_INPUTS)
+    } else if constexpr (N == 4) {
+        GK_WGMMA(32, "%16, %17, %18, 1, 1, %19, %20", GK_INPUTS)
+    } else if constexpr (N == 6) {
+        GK_WGMMA(48, "%24, %25, %26, 1, 1, %27, %28", GK_INPUTS)
+    } else if constexpr (N == 8) {
         GK_WGMMA(64, "%32, %33, %34, 1, 1, %35, %36", GK_INPUTS)
-    } else {
+    } else if constexpr (N == 10) {
+        GK_WGMMA(80, "%40, %41, %42, 1, 1, %43, %44", GK_INPUTS)
+    } else if constexpr (N == 12) {
+        GK_WGMMA(96, "%48, %49, %50, 1, 1, %51, %52", GK_INPUTS)
+    } else if constexpr (N == 16) {
         GK_WGMMA(128, "%64, %65, %66, 1, 1, %67, %68", GK_INPUTS)
+    } else if constexpr (N == 20) {
+        GK_WGMMA(160, "%80, %81, %82, 1, 1, %83, %84", GK_INPUTS)
+    } else {
+        static_assert(N == 24);
+        GK_WGMMA(192, "%96, %97, %98, 1, 1, %99, %100", GK_INPUTS)
     }
 #undef GK_INPUTS
 }
@@ -187,14 +274,5 @@ __device__ __forceinline__ void product_async(float (&c)[N][4], const uint32_t (
     }
 #undef GK_INPUTS
 }
-
-#undef GK_WGMMA
-#undef GK_WGMMA_OF
-#undef GK_NAMES_128
-#undef GK_NAMES_64
-#undef GK_RESULT_128
-#undef GK_RESULT_64
-#undef GK_FRAGMENTS
-#undef GK_FRAGMENT
 
 } // namespace gk

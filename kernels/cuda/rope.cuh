@@ -32,33 +32,33 @@ template <typename T, int D> struct HeadSlice {
         HeadSlice gains;
         gains.load(static_cast<const T *>(gain));
 #pragma unroll
-        for (int i = 0; i < 8; i++) low[i] *= scale * gains.low[i], high[i] *= scale * gains.high[i];
+        for (int i = 0; i < 8; i++) low[i] = low[i] * scale * gains.low[i], high[i] = high[i] * scale * gains.high[i];
     }
 };
 
-// The frequencies of a lane's HeadSlice.
+// The rotation of a lane's HeadSlice at one position.
 template <int D> struct HeadRotation {
-    float inv_freq[8], scale;
-    bool active;
+    float cosines[8], sines[8];
 
-    __device__ __forceinline__ explicit HeadRotation(const gk_heads &heads)
-        : scale(heads.rope_scale), active(heads.inv_freq) {
-#pragma unroll
-        for (int i = 0; i < 8; i++) inv_freq[i] = active ? heads.inv_freq[threadIdx.x % (D / 16) * 8 + i] : 0;
-    }
-
-    template <typename T> __device__ __forceinline__ void apply(HeadSlice<T, D> &x, int position) const {
-        // 2 pi in two parts. The fast sine is exact to 1e-6 only within one turn of zero.
-        constexpr float TURN = 6.2831855F, TURN_REST = -1.7484555e-7F;
-        if (!active) return;
+    __device__ __forceinline__ HeadRotation(const gk_heads &heads, int position) {
+        // 1 / pi in two parts. sincosf would take local memory for its largest angles.
+        constexpr float INV_PI = 0.31830987F, INV_PI_REST = 1.28412765e-08F;
 #pragma unroll
         for (int i = 0; i < 8; i++) {
-            float angle = __fmul_rn(static_cast<float>(position), inv_freq[i]); // rounded as in HF
-            float turns = rintf(angle * (1 / TURN)), sine, cosine;
-            __sincosf(fmaf(turns, -TURN_REST, fmaf(turns, -TURN, angle)), &sine, &cosine);
-            float a = x.low[i] * scale, b = x.high[i] * scale;
-            x.low[i] = a * cosine - b * sine;
-            x.high[i] = b * cosine + a * sine;
+            const float inv_freq = heads.inv_freq ? heads.inv_freq[threadIdx.x % (D / 16) * 8 + i] : 0;
+            const float angle = __fmul_rn(static_cast<float>(position), inv_freq); // rounded as in HF
+            const float whole = 2 * rintf(angle * (INV_PI / 2));
+            sincospif(fmaf(angle, INV_PI_REST, fmaf(angle, INV_PI, -whole)), &sines[i], &cosines[i]);
+            sines[i] *= heads.rope_scale, cosines[i] *= heads.rope_scale;
+        }
+    }
+
+    template <typename T> __device__ __forceinline__ void apply(HeadSlice<T, D> &x) const {
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const float a = x.low[i], b = x.high[i];
+            x.low[i] = fmaf(-b, sines[i], __fmul_rn(a, cosines[i]));
+            x.high[i] = fmaf(a, sines[i], __fmul_rn(b, cosines[i]));
         }
     }
 };

@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(THREADS) rope_store_kernel(const gk_rope_store
     x.norm(is_q ? h.q_gain : is_v ? nullptr : h.k_gain, h.eps);
     if (!valid) return;
     if (!is_v) {
-        HeadRotation<D>(h).apply(x, p.positions[token]);
+        if (h.inv_freq) HeadRotation<D>(h, p.positions[token]).apply(x);
         x.store(at);
     }
     int slot = is_q ? -1 : p.slots[token];

@@ -81,10 +81,19 @@ def linear(
     kind: int,
     scratch: Tensor,
     queue: Queue,
+    tiling: tuple[int, ...] | None = None,
+    fusion: tuple[Tensor | float | None, ...] | None = None,
     /,
-) -> None: ...
+) -> None:
+    """`fusion` is (x_squares, their parts, eps, gained, gain, squares, tile_sums, inv_temperature)."""
+
+def tilings(x: Tensor, weights: tuple[Tensor | None, ...], kind: int, queue: Queue, /) -> list[tuple[int, ...]]:
+    """Each is (route, rows, columns, splits, stages)."""
+
+def row_bucket(rows: int, /) -> int: ...
 
 PAGE_TOKENS: int
+TILING_EDITION: int
 
 class UnsupportedError(ValueError): ...
 
@@ -99,7 +108,7 @@ class PagePool:
     def open(self, prompt: Sequence | None, /) -> Sequence: ...
     def extend(self, sequence: Sequence, tokens: int, /) -> None: ...
     def length(self, sequence: Sequence, /) -> int: ...
-    def slots(self, sequence: Sequence, /) -> bytearray: ...
+    def slots(self, sequence: Sequence, start: int, /) -> bytearray: ...
     def release(self, sequence: Sequence, /) -> None: ...
 
 @final
@@ -136,10 +145,12 @@ Lists: TypeAlias = tuple[Tensor, Tensor]  # items laid end to end, and where eac
 
 def rollout(
     weights: tuple[Any, ...],
+    tuned: Tensor,
     prompts: Lists,
     paddings: Tensor,
     counts: Tensor,
     sampling: tuple[int, float, int, float, float, float, int, int],
+    first_row: int,
     eos: Tensor,
     stops: Lists,
     spellings: Lists,
@@ -150,8 +161,8 @@ def rollout(
     observer: Callable[[str | None, str | None, int, int], object] | None,
     queue: Queue,
     /,
-) -> tuple[list[tuple[bytes, bool]], dict[str, int]]:
-    """Returns each sample's (int32 token, float32 log-prob) pairs and whether it was cut, then counters."""
+) -> tuple[list[tuple[bytes, bool]], dict[str, int], int]:
+    """Returns each sample's (int32 token, float32 log-prob) pairs and whether it was cut, counters, and a step's ns."""
 
 def backends() -> tuple[str, ...]: ...
 def describe(backend: str, device: int, queue: Queue, /) -> str: ...

@@ -113,7 +113,7 @@ class KVCache:
         return Step(plan, self._arena)
 
     def _places(self, sequence: Sequence, start: int) -> tuple[torch.Tensor, torch.Tensor]:
-        slots = torch.from_numpy(np.frombuffer(self._pool.slots(sequence), np.int32)[start:]).to(self._arena.device)
+        slots = torch.from_numpy(np.frombuffer(self._pool.slots(sequence, start), np.int32)).to(self._arena.device)
         return slots // PAGE_TOKENS, slots % PAGE_TOKENS
 
 

@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         runners[args.command](args)
     except (ValueError, OSError, MemoryError, FloatingPointError) as error:
-        print(f"grpokern {args.command}: {error}", file=sys.stderr)
+        print(f"grpokern {args.command}: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
@@ -46,7 +46,7 @@ def _info(_: argparse.Namespace) -> None:
     print(f"torch {torch.__version__}, transformers {version('transformers')}")
     print(f"cpu: usable: {_grpokern.describe('cpu', 0, (0, torch.get_num_threads()))}")
     if "cuda" not in _grpokern.backends():
-        print("cuda: not usable: grpokern was built without it. Reinstall with nvcc on PATH, or CUDA_HOME set")
+        print("cuda: not usable: grpokern was built without it. Reinstall it with GRPOKERN_CUDA=1")
         return
     for device in range(max(1, torch.cuda.device_count())):
         try:

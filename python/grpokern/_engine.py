@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -21,7 +21,8 @@ from grpokern._device import queue_on
 from grpokern._model import check_positions, find_decoder
 from grpokern._sharding import gathered
 from grpokern._spelling import pack, spellings
-from grpokern._weights import read_weights
+from grpokern._tuned import stored_table
+from grpokern._weights import Weights, read_weights
 
 MAX_NEW_TOKENS = 1 << 24  # fp32 positions are exact up to here
 TINY = 1e-30  # it and its inverse fit in fp32
@@ -30,6 +31,8 @@ _DRAW = np.dtype([("token", np.int32), ("logprob", np.float32)])
 # Called with (op, kernel, registers, local bytes) while a decode step is issued: see gk_event in kernels.h.
 Observer = Callable[[str | None, str | None, int, int], object]
 observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
+# The number that keys the first row's noise, so that a rank draws its share of one large call's samples.
+first_row: ContextVar[int] = ContextVar("first_row", default=0)
 
 
 class Sampling(NamedTuple):
@@ -106,31 +109,12 @@ def run(
     """One sample for each row. Equal prompts share their pages, wherever they stand."""
     counts, decoder = Counter(rows), find_decoder(model)
     check_positions(decoder, max(len(prompt.ids) for prompt in counts) + sampling.max_new_tokens - 1)
-    lists = [prompt.padding + prompt.ids for prompt in counts]
-    prompts = np.fromiter(chain.from_iterable(lists), np.int32), np.cumsum([len(x) for x in lists], dtype=np.int32)
-    paddings = np.array([len(prompt.padding) for prompt in counts], np.int32)
-    spelt = spellings(endings.tokenizer) if endings.tokenizer is not None and endings.stops else pack([])
-
+    if (total := sum(len(prompt.padding) + len(prompt.ids) for prompt in counts)) >= 1 << 31:
+        raise ValueError(f"prompts: the distinct ones have {total} tokens, past the limit of {(1 << 31) - 1}")
     with gathered(model), _progress_bar(len(rows) * sampling.max_new_tokens, progress) as report:
         weights = read_weights(decoder, dtype)
-        device = weights.embedding.device
-        with queue_on(device) as queue:
-            samples, counters = _grpokern.rollout(
-                weights,
-                prompts,
-                paddings,
-                np.fromiter(counts.values(), np.int32),
-                sampling,
-                np.array(endings.eos, np.int32),
-                pack(endings.stops),
-                spelt,
-                kv_cache_bytes or _spare_bytes(device),
-                kv_cache_bytes is not None,
-                partial(_allocate, device),
-                report,
-                observer.get(),
-                queue,
-            )
+        tuned = stored_table(weights.embedding.device)
+        samples, counters, _ = call(weights, tuned, counts, sampling, endings, kv_cache_bytes, report)
     place = dict(zip(counts, accumulate(counts.values(), initial=0), strict=False))
     ordered = []
     for prompt in rows:
@@ -138,6 +122,38 @@ def run(
         place[prompt] += 1
         ordered.append(Sample(np.frombuffer(draws, _DRAW), truncated))
     return ordered, counters
+
+
+def call(
+    weights: Weights,
+    tuned: NDArray[np.int32],
+    counts: Mapping[Prompt, int],
+    sampling: Sampling,
+    endings: Endings,
+    kv_cache_bytes: int | None = None,
+    report: Callable[[int], object] | None = None,
+) -> tuple[list[tuple[bytes, bool]], dict[str, int], int]:
+    """`_grpokern.rollout`, with a prompt's samples adjacent."""
+    lists, device = [prompt.padding + prompt.ids for prompt in counts], weights.embedding.device
+    with queue_on(device) as queue:
+        return _grpokern.rollout(
+            weights,
+            tuned,
+            (np.fromiter(chain.from_iterable(lists), np.int32), np.cumsum([len(x) for x in lists], dtype=np.int32)),
+            np.array([len(prompt.padding) for prompt in counts], np.int32),
+            np.fromiter(counts.values(), np.int32),
+            sampling,
+            first_row.get(),
+            np.array(endings.eos, np.int32),
+            pack(endings.stops),
+            spellings(endings.tokenizer) if endings.tokenizer is not None and endings.stops else pack([]),
+            kv_cache_bytes or _spare_bytes(device),
+            kv_cache_bytes is not None,
+            partial(_allocate, device),
+            report,
+            observer.get(),
+            queue,
+        )
 
 
 @contextmanager

@@ -1,13 +1,13 @@
-/* Residual add and RMS norm, in fp32 with one rounding at the end. A task is a run of rows. Bound by
- * cache bandwidth. */
+/* The RMS norm, after the embedding at first, in fp32 with one rounding at the end. A task is a run of rows.
+ * Bound by cache bandwidth. */
 #include "cpu.h"
 
 #include <math.h>
 
 enum { TASK_ROWS = 8 }; /* a few microseconds: less is not worth waking a thread for */
 
-static void add_norm_rows(const gk_worker *worker, const void *job, int64_t task) {
-    const gk_add_norm_params *p = job;
+static void norm_rows(const gk_worker *worker, const void *job, int64_t task) {
+    const gk_norm_params *p = job;
     const gk_simd *simd = worker->simd;
     const int64_t width = p->width;
     float *gain = worker->workspace, *line = gain + width;
@@ -15,16 +15,14 @@ static void add_norm_rows(const gk_worker *worker, const void *job, int64_t task
 
     for (int64_t row = task * TASK_ROWS; row < gk_min((task + 1) * TASK_ROWS, p->rows); row++) {
         float *residual = p->residual + row * width;
-        if (p->delta) {
-            simd->widen(line, gk_at(p->delta, row * width, p->dtype), width, p->dtype);
-            for (int64_t i = 0; i < width; i++) residual[i] += line[i];
-        }
+        if (p->tokens)
+            simd->widen(residual, gk_at(p->table, p->tokens[row * p->token_stride] * width, p->dtype), width, p->dtype);
         float inv_rms = 1 / sqrtf(simd->dot(residual, residual, width) / (float)width + p->eps);
         for (int64_t i = 0; i < width; i++) line[i] = residual[i] * inv_rms * gain[i];
         simd->narrow(gk_at(p->out, row * width, p->dtype), line, width, p->dtype);
     }
 }
 
-gk_status gk_cpu_add_norm(gk_context *ctx, const gk_add_norm_params *p) {
-    return gk_parallel(ctx, add_norm_rows, p, gk_ceil_div(p->rows, TASK_ROWS), 2 * sizeof(float) * (size_t)p->width);
+gk_status gk_cpu_norm(gk_context *ctx, const gk_norm_params *p) {
+    return gk_parallel(ctx, norm_rows, p, gk_ceil_div(p->rows, TASK_ROWS), 2 * sizeof(float) * (size_t)p->width);
 }

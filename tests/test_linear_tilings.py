@@ -1,0 +1,112 @@
+"""Every way to run a matrix product, and the work that Hopper's kernel fuses, against float64."""
+
+import pytest
+import torch
+
+import _grpokern
+from grpokern._device import queue_on
+
+CONCAT, SWIGLU, LOGITS, RESIDUAL = range(4)
+FUSED = 2
+ROUNDING = {torch.float32: 1e-5, torch.bfloat16: 2**-8, torch.float16: 2**-11}
+SHAPES = [(CONCAT, 584, (136, 66, 64)), (RESIDUAL, 1096, (250,)), (SWIGLU, 328, (250, 250)), (LOGITS, 200, (390,))]
+ROWS = [1, 16, 47, 65, 130]
+
+
+class Product:
+    def __init__(self, target, kind, rows, k, widths):
+        self.target, self.kind, self.rows = target, kind, rows
+        self.x = self.rand(rows, k)
+        absent = [None] * (3 - len(widths))
+        self.weights = [self.rand(n, k, scale=k**-0.5) for n in widths] + absent
+        self.biases = [self.rand(n) for n in widths] + absent
+        self.old = self.rand(rows, widths[0]).float()
+        self.scratch = torch.empty(48 << 20, dtype=torch.uint8, device=target.device)
+        with queue_on(target.device) as self.queue:
+            found = _grpokern.tilings(self.x, self.weights, kind, self.queue)
+        self.tilings = list({tiling[:4]: tiling for tiling in found}.values())  # each tile, with its longest ring
+
+    def rand(self, *shape, scale=1.0):
+        return (scale * torch.randn(shape, device=self.target.device)).to(self.target.dtype)
+
+    def poisoned(self, *shape, dtype=torch.float32):
+        return torch.full(shape, torch.nan, dtype=dtype, device=self.target.device)
+
+    def fused(self):
+        found = [tiling for tiling in self.tilings if tiling[0] == FUSED]
+        if not found:
+            pytest.skip("GPU test skipped: only Hopper's kernel fuses")
+        return found + [(*tiling[:4], 2) for tiling in found[::5]]  # the shortest ring too
+
+    def expected(self, scale=1):
+        pairs = zip(self.weights, self.biases, strict=True)
+        products = [scale * self.x.double() @ w.double().T + b.double() for w, b in pairs if w is not None]
+        if self.kind == RESIDUAL:
+            return self.old + products[0]
+        return torch.nn.functional.silu(products[0]) * products[1] if self.kind == SWIGLU else torch.cat(products, 1)
+
+    def check(self, expected, tiling, fusion=None):
+        dtype = torch.float32 if self.kind in (LOGITS, RESIDUAL) else self.target.dtype
+        padded = self.poisoned(self.rows + 1, expected.shape[1], dtype=dtype)
+        out = padded[: self.rows]
+        if self.kind == RESIDUAL:
+            out.copy_(self.old)
+        _grpokern.linear(out, self.x, self.weights, self.biases, self.kind, self.scratch, self.queue, tiling, fusion)
+        tolerance = ROUNDING[dtype] * (5 if self.kind == SWIGLU else 1.1)
+        assert torch.allclose(out.double(), expected, rtol=tolerance, atol=max(2e-5, tolerance / 4)), tiling
+        assert padded[self.rows].isnan().all(), f"{tiling}: a write went past the last row"
+        return out
+
+
+@pytest.mark.parametrize("rows", ROWS)
+@pytest.mark.parametrize(("kind", "k", "widths"), SHAPES)
+def test_every_tiling(target, kind, rows, k, widths):
+    product = Product(target, kind, rows, k, widths)
+    expected = product.expected()
+    for tiling in [None, *product.tilings]:
+        assert torch.equal(product.check(expected, tiling), product.check(expected, tiling)), tiling
+
+
+@pytest.mark.parametrize(("rows", "parts"), list(zip(ROWS, [1, 7, 64, 66, 200], strict=True)))
+@pytest.mark.parametrize(("kind", "k", "widths"), SHAPES)
+def test_rows_are_divided_by_their_rms(gpu, kind, rows, parts, k, widths):
+    product = Product(gpu, kind, rows, k, widths)
+    squares = product.poisoned(rows, -(-parts // 4) * 4).zero_()
+    squares[:, :parts] = 2 * k / parts * torch.rand(rows, parts)
+    expected = product.expected((squares.double().sum(1, keepdim=True) / k + 0.5).rsqrt())
+    for tiling in product.fused():
+        product.check(expected, tiling, (squares, parts, 0.5, None, None, None, None, 1))
+
+
+@pytest.mark.parametrize("rows", ROWS)
+def test_the_residual_and_the_first_half_of_its_norm(gpu, rows):
+    product = Product(gpu, RESIDUAL, rows, 1096, (250,))
+    new, gain = product.expected(), product.rand(250)
+    for tiling in product.fused():
+        parts = -(-250 // tiling[2])
+        gained, squares = product.poisoned(rows, 250, dtype=gpu.dtype), product.poisoned(rows, -(-parts // 4) * 4)
+        out = product.check(new, tiling, (None, 0, 0, gained, gain, squares, None, 1))
+        assert torch.equal(gained, (out * gain).to(gpu.dtype)), tiling
+        assert torch.allclose(squares.double().sum(1), new.square().sum(1), rtol=1e-4), tiling
+
+
+@pytest.mark.parametrize("rows", ROWS)
+def test_the_heads_tile_sums(gpu, rows):
+    product = Product(gpu, LOGITS, rows, 200, (390,))
+    expected = product.expected()
+    tiles = torch.nn.functional.pad(expected, (0, 122), value=-torch.inf).view(rows, 4, 128)
+    top = tiles.amax(2, keepdim=True)
+    wanted = torch.cat([top, ((tiles - top) * 1.25).exp().sum(2, keepdim=True)], 2)
+    for tiling in product.fused():
+        sums = product.poisoned(rows, 4, 2)
+        product.check(expected, tiling, (None, 0, 0, None, None, None, sums, 1.25))
+        assert torch.allclose(sums.double(), wanted, rtol=1e-4, atol=2e-5), tiling
+
+
+@pytest.mark.parametrize(
+    "tiling", [(2, 64, 40, 1, 4), (2, 64, 32, 9, 4), (2, 128, 128, 1, 16), (1, 8, 8, 0, 0), (7,) * 5]
+)
+def test_a_tiling_that_cannot_run_is_refused(gpu, tiling):
+    product = Product(gpu, CONCAT, 16, 1096, (250,))
+    with pytest.raises(ValueError, match="tiling"):
+        product.check(product.expected(), tiling)
