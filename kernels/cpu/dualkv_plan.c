@@ -21,6 +21,15 @@ static void list_tiles(gk_dualkv_tile *tiles, int64_t at, int64_t step, const gk
     }
 }
 
+/* Links each segment past its empty ancestors, or a deep tree of them would cost its depth for every tile. */
+static void copy_segments(gk_segment *segments, const gk_dualkv_shape *shape) {
+    for (int32_t s = 0; s < shape->segment_count; s++) {
+        segments[s] = shape->segments[s];
+        int32_t parent = segments[s].parent;
+        if (parent >= 0 && parent < s && segments[parent].length == 0) segments[s].parent = segments[parent].parent;
+    }
+}
+
 gk_status gk_cpu_dualkv_plan(gk_context *ctx, gk_dualkv_plan *plan, const gk_dualkv_shape *shape) {
     int64_t group = shape->q_heads / shape->kv_heads;
     int64_t query_tiles = count_tiles(shape, group), key_tiles = shape->backward ? count_tiles(shape, 1) : 0;
@@ -35,7 +44,7 @@ gk_status gk_cpu_dualkv_plan(gk_context *ctx, gk_dualkv_plan *plan, const gk_dua
     /* Late queries see the most keys, and early keys the most queries. */
     list_tiles(schedule->tiles, query_tiles - 1, -1, shape, group);
     if (shape->backward) list_tiles(schedule->tiles, query_tiles, 1, shape, 1);
-    if (segment_bytes > 0) memcpy(schedule->tiles + query_tiles + key_tiles, shape->segments, segment_bytes);
+    copy_segments((gk_segment *)(schedule->tiles + query_tiles + key_tiles), shape);
 
     size_t delta_bytes = sizeof(float) * (size_t)shape->q_heads * (size_t)shape->tokens;
     *plan = (gk_dualkv_plan){.data = schedule, .bytes = bytes, .scratch_bytes = shape->backward ? delta_bytes : 0};
