@@ -7,6 +7,7 @@ that round alike have a small gap however wrong both are, so the error of each a
 
 import argparse
 import copy
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from transformers import GenerationConfig
 
 import grpokern
 from grpokern._loading import load_model
+from harness import record
 from shapes import SHAPES, build
 
 
@@ -60,7 +62,7 @@ def main() -> None:
         "--model", default="qwen2.5-0.5b", help=f"a folder, a hub id, or random weights: {list(SHAPES)}"
     )
     parser.add_argument("--device", default="cuda", help="for a model that is loaded")
-    parser.add_argument("--prompts", type=int, default=4)
+    parser.add_argument("--prompts", type=int, default=16)
     parser.add_argument("--samples", type=int, default=8)
     parser.add_argument("--prompt-length", type=int, default=128)
     parser.add_argument("--new-tokens", type=int, default=128)
@@ -81,12 +83,17 @@ def main() -> None:
         for name, method in ("ours", ours), ("stock", stock):
             with torch.autocast(model.device.type, torch.bfloat16, enabled=policy is precise):
                 sequences, rollout, training = method(policy, prompts, args.samples, args.new_tokens)
-            gap, exact = (training - rollout).abs().flatten(), forward(precise, sequences, args.new_tokens)
-            print(
-                f"GAP {args.model}, {setting}, {name}: mean {gap.mean():.2e}, 99th percentile {gap.quantile(0.99):.2e} "
-                f"over {len(gap)} tokens; mean error against fp32: rollout {(rollout - exact).abs().mean():.2e}, "
-                f"training {(training - exact).abs().mean():.2e}",
-                flush=True,
+            gap, exact = (training - rollout).abs(), forward(precise, sequences, args.new_tokens)
+            record(
+                model=Path(args.model).name,
+                weights=setting,
+                way=name,
+                tokens=gap.numel(),
+                mean=gap.mean().item(),
+                stderr=gap.mean(1).std().item() / len(gap) ** 0.5,  # between rows, whose tokens are not independent
+                p99=gap.quantile(0.99).item(),
+                rollout_error=(rollout - exact).abs().mean().item(),
+                training_error=(training - exact).abs().mean().item(),
             )
 
 

@@ -53,7 +53,8 @@ struct Partial {
     }
 
     template <typename T> __device__ __forceinline__ void finish(T *out) const {
-        const float scale = __fdividef(1, weight.y);
+        const float greatest = exp2_approx(weight.x - ceilf(weight.x));
+        const float scale = __fdividef(greatest, weight.y * greatest + rounding_of<T>(greatest));
         *reinterpret_cast<uint2 *>(out) =
             make_uint2(pack2<T>(sums.x * scale, sums.y * scale), pack2<T>(sums.z * scale, sums.w * scale));
     }

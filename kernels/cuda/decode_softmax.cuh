@@ -14,10 +14,10 @@ template <int D> constexpr int RESULT_WIDTH = D + GK_PARTIAL_TAIL;
 // One warp's online softmax, in base 2. A lane has rows lane / 4 and lane / 4 + 8.
 template <typename T, int D> struct WarpAttention {
     // The base follows the best score only when that gets this far ahead, so most pages rescale nothing.
-    // Weights then stay below 2^8, which fp16 holds.
+    // Weights then stay below 2^8, which fp16 holds. The base is a whole number: see rounding_of().
     static constexpr float SLACK = 8;
     uint32_t q[D / 16][4];
-    float sums[D / 8][4] = {}, base[2] = {-INFINITY, -INFINITY}, total[2] = {};
+    float sums[D / 8][4] = {}, base[2] = {-INFINITY, -INFINITY}, best[2] = {-INFINITY, -INFINITY}, total[2] = {};
     const int lane = threadIdx.x % WARP;
 
     // Here and below, XOR with 32 * k moves a swizzled address on by k pairs of chunks.
@@ -38,16 +38,16 @@ template <typename T, int D> struct WarpAttention {
             mma_16x8x16<T>(s[0], q[k], b[0], b[1]);
             mma_16x8x16<T>(s[1], q[k], b[2], b[3]);
         }
-        float x[2][4], top[2];
+        float x[2][4];
         keys -= lane % 4 * 2;
 #pragma unroll
         for (int r = 0; r < 2; r++) {
 #pragma unroll
             for (int i = 0; i < 4; i++)
                 x[r][i] = i / 2 * 8 + i % 2 < keys ? s[i / 2][2 * r + i % 2] * scale : -INFINITY;
-            top[r] = fmaxf(fmaxf(x[r][0], x[r][1]), fmaxf(x[r][2], x[r][3]));
+            best[r] = fmaxf(fmaxf(fmaxf(x[r][0], x[r][1]), best[r]), fmaxf(x[r][2], x[r][3]));
         }
-        if (__any_sync(ALL_LANES, top[0] > base[0] + SLACK || top[1] > base[1] + SLACK)) rebase(top);
+        if (__any_sync(ALL_LANES, best[0] > base[0] + SLACK || best[1] > base[1] + SLACK)) rebase();
 
         uint32_t weights[4];
 #pragma unroll
@@ -66,28 +66,29 @@ template <typename T, int D> struct WarpAttention {
         }
     }
 
-    __device__ __forceinline__ void rebase(const float (&top)[2]) {
+    __device__ __forceinline__ void rebase() {
 #pragma unroll
         for (int r = 0; r < 2; r++) {
-            const float best = warp_reduce<4>(fmaxf(base[r], top[r]), Max{}), decay = exp2_approx(base[r] - best);
-            base[r] = best;
+            const float next = ceilf(warp_reduce<4>(best[r], Max{})), decay = exp2_approx(base[r] - next);
+            base[r] = next;
             total[r] *= decay;
 #pragma unroll
             for (int n = 0; n < D / 8; n++) sums[n][2 * r] *= decay, sums[n][2 * r + 1] *= decay;
         }
     }
 
-    // To [TILE_ROWS, RESULT_WIDTH].
+    // To [TILE_ROWS, RESULT_WIDTH], against the best score as the base.
     __device__ __forceinline__ void store(float *results) const {
 #pragma unroll
         for (int r = 0; r < 2; r++) {
             float *row = results + (lane / 4 + 8 * r) * RESULT_WIDTH<D>, sum = warp_reduce<4>(total[r], Sum{});
+            const float top = warp_reduce<4>(best[r], Max{}), scale = top == -INFINITY ? 1 : exp2_approx(base[r] - top);
 #pragma unroll
             for (int n = 0; n < D / 8; n++) {
                 *reinterpret_cast<float2 *>(row + n * 8 + lane % 4 * 2) =
-                    make_float2(sums[n][2 * r], sums[n][2 * r + 1]);
+                    make_float2(sums[n][2 * r] * scale, sums[n][2 * r + 1] * scale);
             }
-            if (lane % 4 == 0) *reinterpret_cast<float2 *>(row + D) = make_float2(base[r], sum);
+            if (lane % 4 == 0) *reinterpret_cast<float2 *>(row + D) = make_float2(top, sum * scale);
         }
     }
 };

@@ -84,25 +84,27 @@ __device__ __forceinline__ void mask(float (&s)[N][4], const ForwardPlan &plan, 
 // The running softmax of a lane's two rows. A row sees the first key of its first step, so its maximum
 // is finite from then on.
 struct Softmax {
-    float top[2] = {-INFINITY, -INFINITY}; // the greatest score so far, scaled and in base 2
+    float top[2] = {-INFINITY, -INFINITY}; // the greatest score so far, unscaled
     float sum[2] = {0, 0};                 // over this lane's columns
 
     // Turns scores into weights, and gives the factors that bring earlier sums to the new maximum.
     template <int N> __device__ __forceinline__ void weigh(float (&s)[N][4], float (&factor)[2], float scale2) {
+        float base[2];
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             float even = s[0][2 * half], odd = s[0][2 * half + 1];
 #pragma unroll
             for (int n = 1; n < N; n++) even = fmaxf(even, s[n][2 * half]), odd = fmaxf(odd, s[n][2 * half + 1]);
-            float next = fmaxf(top[half], warp_reduce<4>(fmaxf(even, odd), Max{}) * scale2);
-            factor[half] = exp2_approx(top[half] - next);
-            top[half] = next;
+            const float last = ceilf(top[half] * scale2);
+            top[half] = fmaxf(top[half], warp_reduce<4>(fmaxf(even, odd), Max{}));
+            base[half] = ceilf(top[half] * scale2); // see rounding_of()
+            factor[half] = exp2_approx(last - base[half]);
             sum[half] *= factor[half];
         }
 #pragma unroll
         for (int i = 0; i < 4 * N; i++) {
             float &x = s[i / 4][i % 4];
-            x = exp2_approx(fmaf(x, scale2, -top[i % 4 / 2]));
+            x = exp2_approx(fmaf(x, scale2, -base[i % 4 / 2]));
             sum[i % 4 / 2] += x;
         }
     }
@@ -112,13 +114,15 @@ struct Softmax {
                                           int warp_row, const float (&out)[N][4]) const {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            float total = warp_reduce<4>(sum[half], Sum{});
+            const float total = warp_reduce<4>(sum[half], Sum{}), scale2 = p.scale * LOG2_E,
+                        base = ceilf(top[half] * scale2);
+            const float rounded = total + rounding_of<T>(exp2_approx(fmaf(top[half], scale2, -base)));
             int row = warp_row + lane_row(half), token = item.tile.first + token_of_row(plan, row);
             int head = item.head + row - token_of_row(plan, row) * plan.packed_heads;
             bool valid = token < item.tile.keys.end;
-            store_row(row_of<T>(p.out, token, head), valid, out, half, __fdividef(1, total));
+            store_row(row_of<T>(p.out, token, head), valid, out, half, __fdividef(1, rounded));
             if (valid && p.lse != nullptr && lane_column() == 0) {
-                p.lse[static_cast<int64_t>(head) * p.tokens + token] = (top[half] + __log2f(total)) * (1 / LOG2_E);
+                p.lse[static_cast<int64_t>(head) * p.tokens + token] = (base + __log2f(total)) * (1 / LOG2_E);
             }
         }
     }

@@ -1,18 +1,18 @@
 """A decoder layer's forward pass over packed tokens, in about half of HF's launches.
 
 An eager update is bound by the host, mostly in HF's RMSNorm and RoPE. This does the same maths with torch's fused
-norm and one rotation for q and k, and calls the model's own projections and MLP, so adapters act as usual. Like
-the rollout engine it keeps the residual and RoPE in fp32, which narrows the gap between their log-probs.
+norm and one rotation for q and k, and calls the model's own projections, so adapters act as usual. Like the rollout
+engine it keeps the residual, what is added to it, and RoPE in fp32, which narrows the gap between their log-probs.
 
 As in _hf_attention, the choice travels with the call as a keyword, and other calls run the stock forward.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import rms_norm
 
 from grpokern._hf_attention import attend
@@ -42,7 +42,8 @@ def _is_stock(module: Any, name: str) -> bool:
 def _is_plain(layer: Any, family: str) -> bool:
     attention = layer.self_attn
     norms = [layer.input_layernorm, layer.post_attention_layernorm]
-    if not (_is_stock(layer, f"{family}DecoderLayer") and _is_stock(attention, f"{family}Attention")):
+    parts = {"DecoderLayer": layer, "Attention": attention, "MLP": layer.mlp}
+    if not all(_is_stock(part, family + name) for name, part in parts.items()):
         return False
     norms += [attention.q_norm, attention.k_norm] if family == "Qwen3" else []
     return (
@@ -83,10 +84,32 @@ def _forward(layer: Any, hidden: Tensor, rotation: Rotation, layout: Any) -> Ten
         both = torch.cat([q, k], 1).float()
         both = torch.addcmul(both * rotation[0], both.roll(attention.head_dim // 2, -1), rotation[1])
         q, k = both.to(v.dtype).split([q.shape[1], k.shape[1]], 1)
-    residual = residual + attention.o_proj(
-        attend(layout, q.to(v.dtype), k.to(v.dtype), v, attention.scaling).flatten(1)
-    )
+    attended = attend(layout, q.to(v.dtype), k.to(v.dtype), v, attention.scaling)
+    residual = _add_projection(residual, attention.o_proj, attended.flatten(1))
 
-    x = _norm(layer.post_attention_layernorm, residual).to(dtype)
-    output: Tensor = residual + layer.mlp(x)
-    return output.unsqueeze(0)
+    x, mlp = _norm(layer.post_attention_layernorm, residual).to(dtype), layer.mlp
+    return _add_projection(residual, mlp.down_proj, mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x)).unsqueeze(0)
+
+
+def _add_projection(residual: Tensor, module: Any, x: Tensor) -> Tensor:
+    plain = type(module) is nn.Linear and module.bias is None and type(module.weight) is nn.Parameter
+    if plain and x.is_cuda and x.dtype != torch.float32:  # torch has no such product on the CPU
+        return cast(Tensor, _AddProduct.apply(residual, x, module.weight.to(x.dtype)))
+    return cast(Tensor, residual + module(x))
+
+
+class _AddProduct(torch.autograd.Function):
+    """`residual + x weight^T`, with the product never rounded. The gradient is that of the rounded one."""
+
+    @staticmethod
+    def forward(ctx: Any, residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, weight)
+        with torch.autocast("cuda", enabled=False):
+            return residual + torch.mm(x, weight.T, out_dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        rounded = gradient.to(weight.dtype)
+        with torch.autocast("cuda", enabled=False):
+            return gradient, rounded @ weight if ctx.needs_input_grad[1] else None, None if x is None else rounded.T @ x
