@@ -7,9 +7,8 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
 
-from grpokern import generate, grpo
+from grpokern import grpo
 from runs import ROWS, low_token, small_config
 
 BASE = {"steps": 2, "prompts_per_step": 4, "group_size": 6}
@@ -22,14 +21,6 @@ CASES = {
     "one mixed group": {"steps": 1},
     "no mixed group": {"steps": 1},
 }
-
-
-def generate_by_prompt(model, prompts, *, seed, **options):
-    """The same completions of a prompt, whichever rank has it."""
-    parts = [generate(model, [ids], seed=sum(ids), **options) for ids in prompts]
-    names = "prompt_ids", "completion_ids", "truncated", "texts"
-    lists = {name: [item for part in parts for item in getattr(part, name)] for name in names}
-    return replace(parts[0], **lists, logprobs=pad_sequence([row for part in parts for row in part.logprobs], True))
 
 
 def run_case(name, start, out, **settings):
@@ -56,7 +47,7 @@ def run_case(name, start, out, **settings):
         weights[:] = state.parameters
         return apply(state, step)
 
-    with mock.patch.object(grpo, "_apply_gradient", recording), mock.patch.object(grpo, "generate", generate_by_prompt):
+    with mock.patch.object(grpo, "_apply_gradient", recording):
         grpo.train(config, reward, rows)
     return gradients, weights
 
@@ -86,5 +77,5 @@ def main(start, folder):
 
 
 if __name__ == "__main__":
-    with mock.patch("grpokern._checkpoint.Run._plot"):
+    with mock.patch("grpokern._checkpoint.Run._plot", return_value=None):
         main(sys.argv[1], Path(sys.argv[2]))

@@ -7,7 +7,8 @@ passes: gradients are summed once, after all ranks have said that theirs went we
 import atexit
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from traceback import format_exception_only
@@ -18,7 +19,10 @@ import torch.distributed as dist
 from accelerate import PartialState
 from tqdm.auto import tqdm
 
+from grpokern import _engine
+from grpokern._data import Problem
 from grpokern._loading import default_device
+from grpokern._task import Task
 
 T = TypeVar("T")
 
@@ -35,6 +39,15 @@ class Ranks:
     def share(self, items: int) -> slice:
         """This rank's part of a list. The parts are in rank order, and some may be empty."""
         return slice(-(-items * self.index // self.count), -(-items * (self.index + 1) // self.count))
+
+    @contextmanager
+    def drawing_share(self, prompts: int, n: int) -> Iterator[None]:
+        """Makes `generate` on this rank's share draw the samples that it would on all the prompts."""
+        outer = _engine.first_row.set(self.share(prompts).start * n)
+        try:
+            yield
+        finally:
+            _engine.first_row.reset(outer)
 
     def gather(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result of `work`. If it fails on one rank, all raise, so that none is left waiting."""
@@ -89,6 +102,14 @@ class Ranks:
         if self.index == 0:
             with tqdm.external_write_mode():
                 print(text, flush=True)
+
+
+def equals_adjacent(problems: list[Problem], task: Task) -> list[Problem]:
+    """The order in which the engine numbers rows for their noise, so that shares can be cut from it."""
+    by_prompt: dict[tuple[int, ...], list[Problem]] = {}
+    for problem in problems:
+        by_prompt.setdefault(tuple(task.prompt_ids(problem)), []).append(problem)
+    return [problem for equals in by_prompt.values() for problem in equals]
 
 
 def find_ranks(device: str | None) -> Ranks:

@@ -29,7 +29,7 @@ from grpokern._loading import load_tokenizer
 from grpokern._model import find_decoder, layers_of
 from grpokern._passes import Passes
 from grpokern._policy import Reference, load_policy, make_trainable
-from grpokern._ranks import Ranks, find_ranks
+from grpokern._ranks import Ranks, equals_adjacent, find_ranks
 from grpokern._reward import load_reward, needs_answers
 from grpokern._task import Reward, Task
 
@@ -137,8 +137,8 @@ def _step(state: _State, step: int) -> tuple[dict[str, float], list[dict[str, An
     A step's problems and noise depend on the seed and its number alone, so a resumed run repeats them.
     """
     config, clock = state.config, Clock(state.ranks.device)
-    problems = [state.problems[index] for index in _choose(len(state.problems), step, config)]
-    sampling = {"n": config.group_size, **_sampling(step, config)}
+    problems = equals_adjacent([state.problems[i] for i in _choose(len(state.problems), step, config)], state.task)
+    sampling = {"n": config.group_size, "progress": False, **_sampling(step, config)}
     batch = _sample(state.model, state.task, problems, sampling, config, state.ranks, clock, step - 1)
 
     epochs = []
@@ -183,10 +183,9 @@ def _sample(
     def sample_share() -> Batch | None:
         if not (share := problems[ranks.share(len(problems))]):
             return None
-        with clock.phase("rollout"):
+        with clock.phase("rollout"), ranks.drawing_share(len(problems), sampling["n"]):
             prompts = [task.prompt_ids(problem) for problem in share]
-            options = {"progress": False, **sampling, "seed": sampling["seed"] + ranks.index}
-            rollout = generate(model, prompts, tokenizer=task.tokenizer, **options)
+            rollout = generate(model, prompts, tokenizer=task.tokenizer, **sampling)
         with clock.phase("reward"):
             assert rollout.texts is not None
             rows = [problem for problem in share for _ in range(sampling["n"])]
