@@ -133,9 +133,10 @@ __global__ void __launch_bounds__(THREADS, 1) sweep_kernel(const gk_dualkv_param
             for (int inner = 0; inner < PASS / 16; inner++) add_times<T, 1>(&dk, &a[inner], q, inner);
         }
 
+        const uint32_t added = step.index(plan); // a pointer would take a register more
         if (DETERMINISTIC && threadIdx.x == 0) {
             uint32_t turn = plan.turns.data[sweep.turns + step.block - sweep.first_block];
-            while (*static_cast<volatile uint32_t *>(&plan.added.data[step.index(plan)]) != turn) continue;
+            while (*static_cast<volatile uint32_t *>(&plan.added.data[added]) != turn) continue;
             __threadfence();
         }
         __syncthreads(); // dS is whole, and every warp is done with dO
@@ -146,7 +147,7 @@ __global__ void __launch_bounds__(THREADS, 1) sweep_kernel(const gk_dualkv_param
         __syncthreads(); // the next step's tiles have arrived, and every warp is done with dS
         if (DETERMINISTIC && threadIdx.x == 0) {
             __threadfence(); // after the barrier, this orders the whole block's additions
-            atomicAdd(&plan.added.data[step.index(plan)], 1U);
+            atomicAdd(&plan.added.data[added], 1U);
         }
         step = next;
     }
