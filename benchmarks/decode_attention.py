@@ -1,6 +1,7 @@
 """Fused decode attention beside stock PyTorch and FlashInfer, in microseconds a layer, all in CUDA graphs."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -11,7 +12,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import grpokern
 from compiled_graph import BACKENDS, rand, rope_store
-from flashinfer_peer import MISSING, attention_steps
+from flashinfer_peer import attention_steps, optional
 from grpokern._profile_device import measure_ceilings
 from harness import record, wait_for_turn
 from shapes import DEVICE
@@ -81,17 +82,19 @@ def peers_us(heads: int, kv_heads: int, size: int, prompts: int, n: int, p: int,
 
 def main() -> None:
     for row in ROWS:  # compiles
-        peers_us(*row), attention_steps(*row, layers=1)
+        peers_us(*row)
+        with suppress(Exception):  # reported below
+            attention_steps(*row, layers=1)
     wait_for_turn()
     bandwidth = measure_ceilings(DEVICE, torch.bfloat16)["bytes_per_second"]
-    if MISSING:
-        record(way="FlashInfer", skipped=MISSING)
     for row in ROWS:
         _, kv_heads, size, prompts, n, p, r = row
         case, layers = "heads {}/{} of {}, {}x{}, P={}, R={}".format(*row), layer_count(size)
         times = {"grpokern": ours_us(*row), "floor": 1e6 * prompts * (p + n * r) * kv_heads * size * 4 / bandwidth}
         times |= peers_us(*row)
-        times |= {way: 1e3 * graph_ms(step) / layers for way, step in attention_steps(*row, layers=layers).items()}
+        with optional(case=case):
+            for way, step in attention_steps(*row, layers=layers).items():
+                times[way] = 1e3 * graph_ms(step) / layers
         for way, us in times.items():
             record(case=case, way=way, us=us, over_ours=us / times["grpokern"])
 

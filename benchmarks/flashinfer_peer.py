@@ -1,6 +1,7 @@
 """FlashInfer as a peer, if it is installed: `pip install flashinfer-python`. It compiles its kernels at first use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -8,16 +9,19 @@ import torch
 from torch import Tensor
 
 from compiled_graph import rand
-
-try:
-    import flashinfer
-except ImportError as error:
-    MISSING = str(error)
-else:
-    MISSING = ""
+from harness import record
 
 PAGE = 16
 WORKSPACE_BYTES = 256 << 20
+
+
+@contextmanager
+def optional(**row: object) -> Iterator[None]:
+    """If the peer is missing or fails, a row says why and the table goes on."""
+    try:
+        yield
+    except Exception as error:
+        record(**row, way="FlashInfer", not_run=repr(error)[:300])
 
 
 def planned(wrapper: Any, pages: Tensor, *leading: Tensor, **shape: Any) -> Any:
@@ -33,8 +37,8 @@ def attention_steps(
     heads: int, kv_heads: int, size: int, prompts: int, n: int, p: int, r: int, layers: int
 ) -> dict[str, Callable[[], object]]:
     """On tensor cores, with no RoPE or write. Both ways store a prompt once, and a cascade reads it once."""
-    if MISSING:
-        return {}
+    import flashinfer
+
     rows, plan = prompts * n, partial(planned, heads=heads, kv_heads=kv_heads, size=size)
     shared = torch.arange(prompts * p // PAGE).view(prompts, -1)
     own = shared.numel() + torch.arange(rows * r // PAGE).view(rows, -1)
@@ -62,6 +66,8 @@ def attention_steps(
 
 def draw(logits: Tensor, top_k: int = 0, top_p: float = 1.0) -> object:
     """Tokens, without their log-probs."""
+    import flashinfer
+
     noise = {"seed": 0, "offset": 0}  # a generator can't be read during a graph's capture
     if top_k:
         return flashinfer.sampling.top_k_top_p_sampling_from_logits(logits, top_k, top_p, **noise)

@@ -4,6 +4,7 @@ Ours is read from a profile of a one-layer model's rollout, and gives log-probs 
 that model's fp32 logits from cuBLAS. Random weights give flat logits; a low temperature makes them peaked.
 """
 
+from contextlib import suppress
 from functools import partial
 from itertools import product
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashinfer_peer import MISSING, draw
+from flashinfer_peer import draw, optional
 from grpokern._profile_decode import trace_gpu
 from harness import record, wait_for_turn
 from shapes import DEVICE, WORKLOADS, build, rollout_of
@@ -42,17 +43,16 @@ def peer_us(model: Any, rows: int, temperature: float, options: dict[str, Any]) 
 
 def main() -> None:
     model = build("qwen2.5-0.5b", num_hidden_layers=1)
-    for options in [] if MISSING else OPTIONS.values():  # compiles
-        peer_us(model, 16, 1.0, options)
+    for options in OPTIONS.values():  # compiles
+        with suppress(Exception):  # reported below
+            peer_us(model, 16, 1.0, options)
     wait_for_turn()
-    if MISSING:
-        record(way="FlashInfer", skipped=MISSING)
     for name, (logits, temperature), case in product(["gsm8k", "wide"], TEMPERATURES.items(), OPTIONS):
         work = WORKLOADS[name]._replace(new_tokens=STEPS)
         rollout = partial(rollout_of(model, work), temperature=temperature, **OPTIONS[case])
         ops = trace_gpu(rollout, DEVICE, STEPS).ops
         ours, row = (1e6 * ops["sample"], 1e6 * (ops["head"] + ops["sample"])), {}
-        if not MISSING:
+        with optional(rows=work.rows, logits=logits, case=case):
             peer = peer_us(model, work.rows, temperature, OPTIONS[case])
             row = {"flashinfer_us": peer[0], "flashinfer_with_head_us": peer[1], "with_head_ratio": peer[1] / ours[1]}
         record(rows=work.rows, logits=logits, case=case, us=ours[0], with_head_us=ours[1], **row)

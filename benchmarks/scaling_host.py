@@ -20,6 +20,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 import grpokern
 from grpokern._data import load_problems
 from grpokern.ops import Layout, dualkv_attention
+from harness import wait_for_turn
 
 Case = tuple[Callable[[], object], int, int]  # the call, its tokens and its pairs
 GROUP, VOCAB = 8, 256
@@ -109,6 +110,7 @@ def measure(name: str, factor: int) -> tuple[float, float, int, int]:
 def main() -> None:
     torch.set_num_threads(1)
     model_case("score", GROUP, GROUP, GROUP)[0]()  # so that the processes start with the imports done
+    wait_for_turn()
     print("| size x 10 | usual | work | CPU seconds | time | peak MiB |\n|---|---|---|---|---|---|")
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
         for name, (_, _, usual) in CASES.items():

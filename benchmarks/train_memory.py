@@ -21,6 +21,7 @@ from transformers import AutoModelForCausalLM
 from grpokern import _cli_train, grpo
 from grpokern._clock import PHASES
 from grpokern._loading import default_device, load_tokenizer
+from harness import wait_for_turn
 from shapes import SHAPES, config_of
 
 CONTEXT_BYTES = 1536 << 20  # left for what torch does not count: the CUDA context, kernels and graphs
@@ -91,6 +92,7 @@ def main() -> None:
     parser.set_defaults(steps=4)
     args = parser.parse_args()
     config = _cli_train.config_from(args, skip=SKIPPED)
+    wait_for_turn()
 
     if torch.cuda.is_available() and args.card_gb:
         cap = args.card_gb * 1e9 - CONTEXT_BYTES

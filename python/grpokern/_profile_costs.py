@@ -41,15 +41,15 @@ def step_costs(
 
     costs: dict[str, Cost] = defaultdict(Cost)
     costs["embed"] = Cost(hidden + gain, residual + hidden, 4 * rows * width)
-    costs["norm"] = Cost(norms * gain, norms * 2 * (residual + hidden), norms * 4 * rows * width)
+    costs["norm"] = Cost(norms * gain, norms * (residual + hidden), norms * 4 * rows * width)
     fused = max(0, len(weights.layers) - norms / 2)
-    costs["o"] = costs["down"] = Cost(fused * gain, fused * 2 * residual)
+    costs["o"] = costs["down"] = Cost(fused * gain, fused * hidden)
     for layer in weights.layers:
         costs["qkv"] += _product(layer.qkv, rows, size)
         costs["attention"] += attention + Cost(_bytes(layer.q_gain, layer.k_gain))
-        costs["o"] += _product(layer.o, rows, size)
+        costs["o"] += _product(layer.o, rows, 2 * _FP32)  # it reads and writes the residual
         costs["gate_up"] += _product(layer.gate_up, rows, size / 2)  # SwiGLU halves the output
-        costs["down"] += _product(layer.down, rows, size)
+        costs["down"] += _product(layer.down, rows, 2 * _FP32)
     sums = 2 * -(-vocab // _SUM_TILE) * head_sums
     read = sums + _SUM_TILE if head_sums else vocab
     costs["head"] = _product(weights.head, rows, _FP32) + Cost(extra=rows * sums * _FP32)
