@@ -83,6 +83,9 @@ class Table:
         except TimeoutError:
             self.status = f"stopped after {self.limit:g} s"
             await self.stop()
+        except asyncio.CancelledError:
+            self.status = "interrupted"
+            raise
         finally:
             self.seconds.append(round(time.perf_counter() - started, 1))
 
@@ -98,12 +101,17 @@ async def setting() -> dict[str, str]:
 
 
 async def run(tables: list[Table], results: dict[str, Any], path: Path) -> None:
+    this = asyncio.current_task()
+    assert this is not None
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, this.cancel)  # as Ctrl-C does
     try:
         shared, _ = await asyncio.gather(setting(), asyncio.gather(*(table.prepare() for table in tables)))
         for table in tables:
-            await table.measure()
-            results[table.name] = result = shared | table.result()
-            path.write_text(json.dumps(results, indent=1) + "\n")
+            try:
+                await table.measure()
+            finally:
+                results[table.name] = result = shared | table.result()
+                path.write_text(json.dumps(results, indent=1) + "\n")
             times = " + ".join(map(str, table.seconds))
             print(*result["output"], f"{table.name}: {table.status} ({times} s)", sep="\n", flush=True)
     finally:
@@ -124,7 +132,8 @@ def main() -> int:
 
     results = json.loads(args.json.read_text()) if args.json.exists() else {}
     args.json.parent.mkdir(parents=True, exist_ok=True)
-    asyncio.run(run(tables, results, args.json))
+    with contextlib.suppress(asyncio.CancelledError, KeyboardInterrupt):
+        asyncio.run(run(tables, results, args.json))
     draw(results, args.plot)
     return int(any(table.status != "ok" for table in tables))
 

@@ -1,8 +1,8 @@
 """Time and memory at ten times the usual rows, prompt length and response length, beside the growth of the work.
 
-Work is the time at this device's measured roofline, from counted bytes and FLOPs. Memory is the peak beyond the
-weights and their gradients, and its work is the tokens held, with a prompt once. `score` runs forward and backward in
-one pass, with gradient checkpointing so that the largest fits.
+The work is counted three ways: FLOPs, tokens held with a prompt once, and the time at this device's measured roofline.
+Memory is the peak beyond the weights and their gradients. `score` runs forward and backward in one pass, with gradient
+checkpointing so that the largest fits.
 """
 
 import argparse
@@ -65,7 +65,8 @@ def main() -> None:
         first: dict[str, float] = {}
         for case, work in cases.items():
             (call, roofline), peak = job(model, work, ceilings), Peak()
-            figures = {"seconds": best_seconds(call, budget=1.5), "work_seconds": roofline, "mib": peak.mib()}
+            figures = {"seconds": best_seconds(call, budget=1.5), "mib": peak.mib(), "roofline_seconds": roofline}
+            figures["forward_flops"] = sum(flops(model, work))
             figures["tokens"] = work.prompts * work.prompt_length + work.rows * work.new_tokens
             first = first or figures
             growth = {f"{name}_growth": value / first[name] for name, value in figures.items() if first[name]}

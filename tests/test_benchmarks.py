@@ -2,6 +2,8 @@
 
 import importlib
 import json
+import os
+import signal
 import sys
 from pathlib import Path
 
@@ -48,6 +50,21 @@ def test_a_table_that_fails_or_hangs_loses_nothing(script, monkeypatch, tmp_path
     ]
     assert results["ragged"]["rows"] == results["sampler"]["rows"] == results["scaling"]["rows"] == [{}]
     assert "ZeroDivisionError" in results["ragged"]["output"][-1]
+
+
+def test_a_terminated_run_keeps_its_rows_and_leaves_no_process(script, monkeypatch, tmp_path):
+    runner = script("run")
+    monkeypatch.setattr(runner, "HERE", tmp_path)
+    monkeypatch.setattr(runner, "DEVICE", "print('CPU')")
+    (tmp_path / "ragged.py").write_text(
+        f"import os, time; print({runner.READY!r}, flush=True); input()\n"
+        f"print({runner.ROW!r} + '{{\"pid\": %d}}' % os.getpid(), flush=True); time.sleep(600)"
+    )
+    monkeypatch.setattr(runner, "describe", lambda row: signal.raise_signal(signal.SIGTERM))
+    status, results = run_tables(script, monkeypatch, tmp_path, "ragged")
+    assert (status, results["ragged"]["status"]) == (1, "interrupted")
+    with pytest.raises(ProcessLookupError):
+        os.kill(results["ragged"]["rows"][0]["pid"], 0)
 
 
 def test_the_ragged_model_draws_its_lengths_and_counts_down(script):
