@@ -30,7 +30,7 @@ def long_config(config, **settings):
 def test_a_crash_between_any_two_writes_resumes_to_the_same_run(config, tmp_path, monkeypatch, settings):
     config, crashes, fsync = long_config(config, **settings), {}, os.fsync
 
-    def keep_what_a_crash_would_leave(descriptor):
+    def keep_what_a_crash_would_leave():
         files = [path for path in Path(config.out).rglob("*") if path.is_file()]
         # Folders that differ only in unfinished files, or in small ones that never change, are one case.
         state = frozenset(
@@ -40,10 +40,10 @@ def test_a_crash_between_any_two_writes_resumes_to_the_same_run(config, tmp_path
         )
         if state not in crashes:
             crashes[state] = shutil.copytree(config.out, tmp_path / f"crash{len(crashes)}")
-        fsync(descriptor)
 
     with monkeypatch.context() as patch:
-        patch.setattr(os, "fsync", keep_what_a_crash_would_leave)
+        patch.setattr(os, "fsync", lambda descriptor: keep_what_a_crash_would_leave() or fsync(descriptor))
+        patch.setattr(_checkpoint.Run, "_plot", lambda _: keep_what_a_crash_would_leave())
         unbroken = grpo.train(config, low_token, ROWS)
     assert len(crashes) >= 8
     for folder in crashes.values():
