@@ -41,11 +41,15 @@ def active_module(module: Any) -> Any:
 
 
 def split_linear(module: Any, name: str) -> Linear:
-    module = active_module(module)
-    if type(module).__module__ != "peft.tuners.lora.layer" or type(module).__name__ != "Linear":
+    if type(module) is not torch.nn.Linear:
+        module = active_module(module)
+        if (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "Linear"):
+            return _split_lora(module, name)
         check_class(module, "Linear", name)
-        return Linear(member(module, "weight"), member(module, "bias"), [])
+    return Linear(member(module, "weight"), member(module, "bias"), [])
 
+
+def _split_lora(module: Any, name: str) -> Linear:
     weight, bias, adapters = split_linear(member(module, "base_layer"), name)
     firsts, seconds = member(module, "lora_A")._modules, member(module, "lora_B")._modules
     # PEFT would unmerge a disabled layer. We never write to the model, so we subtract instead.

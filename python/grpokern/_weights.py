@@ -102,12 +102,13 @@ class _Reader:
         self.staged: dict[torch.Tensor, torch.Tensor] = {}  # by identity, so a tied head is staged once
 
     def tensor(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
-        check_tensor(tensor, name)
-        if tensor.device != self.device:
-            raise UnsupportedError(
-                f"model: {name} is on {tensor.device} and embed_tokens on {self.device}: use one device"
-            )
-        if tensor.dtype == self.dtype and tensor.is_contiguous() and (tensor.is_cpu or tensor.data_ptr() % 16 == 0):
+        if type(tensor) is not torch.nn.Parameter or tensor.dtype != self.dtype or tensor.device != self.device:
+            check_tensor(tensor, name)
+            if tensor.device != self.device:
+                raise UnsupportedError(
+                    f"model: {name} is on {tensor.device} and embed_tokens on {self.device}: use one device"
+                )
+        if tensor.dtype == self.dtype and tensor.is_contiguous() and (tensor.data_ptr() % 16 == 0 or tensor.is_cpu):
             return tensor.detach()  # which keeps the memory, should the parameter's `data` be replaced meanwhile
         copy = self.staged.get(tensor)
         if copy is None:
