@@ -5,6 +5,7 @@ import functools
 import json
 import math
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from grpokern._cli import main
 from grpokern._data import load_problems
 from grpokern._prompts import encode_prompts
 from grpokern._reward import load_reward, needs_answers
@@ -273,6 +275,15 @@ def project(tmp_path, monkeypatch):
     yield
     for name in "my_scores", "my_late_helper", "my_sibling":
         sys.modules.pop(name, None)
+
+
+def test_the_command_names_the_sample_that_a_reward_fails_on(project, start, capsys):
+    Path("rows.csv").write_text("Task;Gold\nOne;1\nTwo;two\nThree;3\n")
+    Path("whole.py").write_text("def reward(answer, **_):\n    return [int(text) for text in answer]\n")
+    flags = "--data rows.csv --prompt-column task --answer-column gold --reward whole.py:reward --max-new-tokens 2"
+    assert main(["train", "--model", start, "--device", "cpu", *flags.split()]) == 1
+    message = capsys.readouterr().err
+    assert "whole.py, line 2" in message and "on rows.csv, line 3, completion" in message
 
 
 def test_rewards_by_name(project):

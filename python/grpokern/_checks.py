@@ -26,7 +26,7 @@ def number(name: str, value: object, low: float, high: float) -> float:
 
 def at_most(name: str, items: object, limit: int, unit: str) -> None:
     """Refuses by length alone, before anything is copied."""
-    if isinstance(items, Sized) and getattr(items, "ndim", 1) and len(items) > limit:
+    if isinstance(items, Sized) and getattr(items, "ndim", None) != 0 and len(items) > limit:
         raise ValueError(f"{name} has {len(items)} {unit}, past the limit of {limit}")
 
 
