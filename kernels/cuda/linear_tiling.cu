@@ -27,6 +27,10 @@ Widths fused_columns(gk_linear_kind kind) {
 
 int slabs_of(const gk_linear_params &p) { return ceil_div(p.k, SLAB) + ceil_div(p.rank, SLAB); }
 
+double weights_of(const gk_linear_params &p) {
+    return static_cast<double>(p.k) * gk_output_width(&p) * (p.kind == GK_LINEAR_SWIGLU ? 2 : 1);
+}
+
 int64_t blocks_of(const gk_linear_params &p, const gk_tiling &t) {
     return static_cast<int64_t>(ceil_div(p.rows, t.rows)) * column_tiles(p, t) * std::max(1, t.splits);
 }
@@ -61,26 +65,27 @@ template <typename Visit> void each_fused_tile(const gk_linear_params &p, Visit 
 
 // A short product takes half of a multiprocessor, so that the next kernel can fetch its weights beside it. A long one
 // takes more, which spreads its blocks evenly.
-int default_stages(const gk_context *ctx, const gk_linear_params &p, gk_tiling t) {
-    if (p.kind == GK_LINEAR_LOGITS) return stages_within(p, t, 200 << 10);
+int default_stages(const gk_context *ctx, const gk_linear_params &p, const gk_tiling &t) {
+    if (p.kind == GK_LINEAR_LOGITS) return std::min(8, stages_within(p, t, 200 << 10));
     const int64_t block_bytes = ceil_div(slabs_of(p), t.splits) * t.columns * SLAB * 2;
-    if (blocks_of(p, t) <= ctx->processors && block_bytes > 160 << 10) return stages_within(p, t, 160 << 10);
-    t.stages = stages_within(p, t, 110 << 10);
-    return t.stages - (t.stages > 2 && fused_shared_bytes(p, t) > 116 << 10);
+    const bool is_long = blocks_of(p, t) <= ctx->processors && block_bytes > 160 << 10;
+    return stages_within(p, t, is_long ? 160 << 10 : 110 << 10);
 }
 
-// Ranks tiles, in rough microseconds. The factors are fitted to `grpokern tune`'s trials of five models on an H100.
+// Only ranks tiles. The factors are fitted to `grpokern tune`'s trials of five models on an H100.
 double fused_cost(const gk_context *ctx, const gk_linear_params &p, const gk_tiling &t) {
     const double blocks = static_cast<double>(blocks_of(p, t));
     const double fill = blocks / ctx->processors / (t.splits > 2 ? 0.86 : 1); // a cluster stays within one GPC
     const double waves = 1 + 0.67 * (std::ceil(fill) - 1) + 0.5 * std::max(0.0, fill - 1);
     const int slabs = ceil_div(slabs_of(p), t.splits), starved = default_stages(ctx, p, t) < 3 && slabs > 2 ? 2 : 1;
-    const double products = waves * slabs * starved * std::max(0.1, 0.00135 * (t.rows + t.columns));
-    const double memory = 2.0 * p.k * gk_output_width(&p) * (p.kind == GK_LINEAR_SWIGLU ? 2 : 1) / 3e6;
+    const double products = waves * slabs * starved * std::max(0.1, 0.0023 * (t.rows + t.columns));
+    const double memory = weights_of(p) * 1e-6;
     const double merging =
-        (t.splits > 1 ? 1.4e-4 * waves * t.rows * t.columns : 0) + 0.06 * t.splits * std::min(memory, 8.0);
-    const double uneven = splits_k(p) && t.columns % 64 != 0 ? 0.7 : 0;
-    return std::hypot(products, 0.46 * memory) + merging + uneven + 0.002 * blocks;
+        (t.splits > 1 ? 3.1e-4 * waves * t.rows * t.columns : 0) + 0.17 * t.splits * std::min(memory / 1.5, 8.0);
+    const bool bound_by_l2 = p.rows > MOST_TILE_ROWS && p.k > 2048; // large tiles then repay their merging
+    const double reread = t.rows < std::min(p.rows, 64) ? 0.27 * memory : 0;
+    const double uneven = splits_k(p) && t.columns % 64 != 0 ? 2 : 0;
+    return std::hypot(products, memory) + merging * (bound_by_l2 ? 0.3 : 1) + reread + uneven + 0.0018 * blocks;
 }
 
 gk_tiling default_fused(const gk_context *ctx, const gk_linear_params &p) {
@@ -96,7 +101,7 @@ gk_tiling default_fused(const gk_context *ctx, const gk_linear_params &p) {
 
 // Once arithmetic bounds a product, cuBLAS's faster loop outweighs the launches that fusing saves.
 bool suits_cublas(const gk_linear_params &p) {
-    const double flops = 2.0 * p.rows * p.k * gk_output_width(&p) * (p.kind == GK_LINEAR_SWIGLU ? 2 : 1);
+    const double flops = 2 * p.rows * weights_of(p);
     return p.rows > MOST_TILE_ROWS && (p.kind == GK_LINEAR_LOGITS ? p.k > 1024 : flops > (p.count > 1 ? 20e9 : 4e9));
 }
 
