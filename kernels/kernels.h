@@ -266,7 +266,6 @@ typedef struct {
     const gk_tile_sum *tile_sums; /* [row_count, ceil(vocab / GK_SUM_TILE)], if the LM head made them, or NULL */
     const int32_t *eos;           /* [eos_count] */
     void *scratch;                /* sample_scratch(row_count, vocab) bytes, aligned to 256 */
-    uint32_t *tickets;            /* [row_count]: zero before and after */
     int32_t row_count, vocab, eos_count;
     gk_sampling sampling;
 } gk_sample_params;

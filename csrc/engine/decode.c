@@ -25,11 +25,11 @@ gk_status gk_decoder_init(gk_context *ctx, gk_decoder *d, const gk_model *m, gk_
     char *state = gk_memory_at(memory, GK_ROW_STATE);
     GK_TRY(ctx->backend->zero(ctx, state, eos_at));
     if (eos_count > 0) GK_TRY(ctx->backend->upload(ctx, state + eos_at, eos, eos_bytes));
+    d->tickets = (uint32_t *)(state + tickets_at);
     d->sample = (gk_sample_params){.rows = (gk_row *)(state + rows_at),
                                    .draws = (gk_draw *)(state + draws_at),
                                    .seen = d->seen.count > 0 ? (uint32_t *)(state + seen_at) : NULL,
                                    .eos = (int32_t *)(state + eos_at),
-                                   .tickets = (uint32_t *)(state + tickets_at),
                                    .vocab = m->vocab,
                                    .eos_count = eos_count,
                                    .sampling = *sampling};
@@ -125,7 +125,7 @@ static gk_status issue_step(gk_context *ctx, const gk_decoder *d, const gk_step_
                                             .items = (gk_attention_item *)plan,
                                             .pages = (int32_t *)(plan + shape->pages_at),
                                             .partials = (float *)(plan + shape->partials_at),
-                                            .tickets = d->sample.tickets,
+                                            .tickets = d->tickets,
                                             .row_count = shape->rows,
                                             .item_count = shape->items,
                                             .scale = d->model->attention_scale};

@@ -27,6 +27,7 @@ typedef struct {
     const gk_model *model;
     gk_memory *memory;
     gk_sample_params sample; /* with its row state on the device */
+    uint32_t *tickets;       /* attention's, on the device */
     int32_t first_row;       /* added to the number that keys a sample's noise */
     gk_batch batch;
     GK_ARRAY(gk_sequence *) sequences;

@@ -163,7 +163,7 @@ typedef struct {
 static bool can_share_norm(forward *f, const gk_projection *producer, consumer next) {
     const int32_t rows = f->pass->tokens;
     return f->decode && f->norms >= WHOLE_NORMS && f->model->dtype == GK_BF16 &&
-           (next.kind != GK_LINEAR_LOGITS || rows <= HEAD_ROWS) &&
+           rows <= (next.kind == GK_LINEAR_LOGITS ? HEAD_ROWS : f->ctx->backend->block_rows) &&
            is_fused(product_of(f, producer, rows, GK_LINEAR_RESIDUAL)) &&
            is_fused(product_of(f, next.projection, rows, next.kind));
 }

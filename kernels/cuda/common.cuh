@@ -7,6 +7,9 @@
 
 #include <ptx.cuh>
 
+#include <map>
+#include <mutex>
+
 namespace gk {
 
 constexpr int WARP = 32;
@@ -106,12 +109,22 @@ struct Launch {
     unsigned cluster = 1; // blocks along x that share their shared memory
 };
 
+// The limit belongs to the process, so it only ever rises: another thread may be about to launch with more.
+inline gk_status allow_shared(gk_context *ctx, const void *kernel, const Launch &shape) {
+    static std::mutex turn;
+    static std::map<std::pair<int, const void *>, size_t> limits;
+    std::lock_guard<std::mutex> lock(turn);
+    size_t &limit = limits[{ctx->device, kernel}];
+    if (shape.shared_bytes <= limit) return GK_OK;
+    const auto name = cudaFuncAttributeMaxDynamicSharedMemorySize;
+    GK_TRY(check(ctx, cudaFuncSetAttribute(kernel, name, static_cast<int>(shape.shared_bytes)), shape.name));
+    limit = shape.shared_bytes;
+    return GK_OK;
+}
+
 template <typename... Params, typename... Args>
 gk_status launch(gk_context *ctx, void (*kernel)(Params...), const Launch &shape, const Args &...args) {
-    if (shape.shared_bytes > 32 << 10) {
-        auto limit = cudaFuncAttributeMaxDynamicSharedMemorySize;
-        GK_TRY(check(ctx, cudaFuncSetAttribute(kernel, limit, static_cast<int>(shape.shared_bytes)), shape.name));
-    }
+    if (shape.shared_bytes > 32 << 10) GK_TRY(allow_shared(ctx, reinterpret_cast<const void *>(kernel), shape));
     if (ctx->observe && ctx->capturing) {
         cudaFuncAttributes used = {};
         GK_TRY(check(ctx, cudaFuncGetAttributes(&used, kernel), shape.name));
