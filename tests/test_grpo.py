@@ -143,3 +143,12 @@ def test_command_line(config, tmp_path):
 def test_flags_load_without_torch():
     code = "import sys, grpokern._cli_train, grpokern._cli_eval; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_a_later_step_may_have_no_reward_also_after_a_resume(config):
+    def reward(completion_ids, trainer_state, **_):
+        return [None if trainer_state.global_step == 1 else float(ids[0] < 64) for ids in completion_ids]
+
+    folder = grpo.train(replace(config, steps=1, eval_problems=0), reward, ROWS)
+    grpo.train(replace(config, steps=3, eval_problems=0, resume=True), reward, ROWS)
+    assert [row["reward"] is None for row in records(folder)] == [False, True, False]

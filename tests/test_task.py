@@ -246,7 +246,6 @@ def test_a_value_that_is_no_finite_number_is_named(value):
         (lambda **_: None, ValueError, "one number for each of 7 completions, not None"),
         (lambda **_: [1] * 6, ValueError, "one number for each of 7"),
         (lambda **_: dict.fromkeys(range(7), 1), ValueError, "one number for each of 7"),
-        (lambda **_: [None] * 7, ValueError, r"gave None for all .* dataset\[0\]"),
         (lambda solution, **_: [], ValueError, r"takes 'solution', but the data gives it only .*'answer'"),
         (["math_reward"], TypeError, "a function or a list of functions"),
     ],

@@ -40,7 +40,6 @@ class Grader:
         names = [caller.name for caller in self._callers]
         for index, caller in enumerate(self._callers):
             caller.name += f"_{index + 1}" if names.count(caller.name) > 1 else ""
-        self._has_scored = False
 
     def grade(self, lists: Lists, describe: Describe, step: int, steps: int) -> Grades:
         from transformers import TrainerState  # slow to import
@@ -55,9 +54,6 @@ class Grader:
         waits = [caller.start(lists, run, describe) for caller in self._callers]  # async ones run side by side
         results = [wait() for wait in waits]
         given = [[value for value in row if value is not None] for row in zip(*results, strict=True)]
-        self._has_scored |= any(given)
-        if not self._has_scored:
-            raise ValueError(f"reward gave None for all of the first {len(given)} completions, such as {describe(0)}")
         if len(results) > 1:
             for caller, values in zip(self._callers, results, strict=True):
                 logged[f"rewards/{caller.name}"] += [value for value in values if value is not None]

@@ -192,7 +192,12 @@ def _sample(
             grades = task.grade(rows, rollout.texts, rollout.completion_ids, step=done, steps=config.steps or 0)
             return rewarded(rollout, grades, sampling["n"], config.reward_truncated)
 
-    return joined(ranks.gather(sample_share))
+    batch = joined(ranks.gather(sample_share))
+    if done == 0 and batch.rewards.isnan().all():
+        raise ValueError(
+            f"reward gave None for all of the first {len(batch.texts)} completions, from {problems[0].where}"
+        )
+    return batch
 
 
 def _accumulate_gradient(state: _State, batch: Batch, starting: Tensor, first: bool) -> dict[str, float]:
