@@ -74,7 +74,7 @@ static void check_device(const argument *arg, int type, int id) {
 #else
         const gk_module_state *state = PyModule_GetState(call->module);
         REFUSE(arg, state->unsupported_error,
-               "is on cuda:%d, but grpokern was built without CUDA: reinstall it with nvcc on PATH", id);
+               "is on cuda:%d, but grpokern was built without CUDA: reinstall it with GRPOKERN_CUDA=1", id);
 #endif
     }
     if (!call->ctx.backend) {

@@ -100,6 +100,12 @@ inline cudaStream_t stream_of(const gk_context *ctx) { return static_cast<cudaSt
 // Whether the sm_90a code runs. Later chips get the portable PTX, which has no dependent-launch wait.
 inline bool on_hopper(const gk_context *ctx) { return ctx->capability == 90 && !ctx->portable; }
 
+// The launch attribute came with CUDA 12.5, and an older driver can run a CUDA 12 build.
+inline bool takes_carveout() {
+    int driver = 0;
+    return cudaDriverGetVersion(&driver) == cudaSuccess && driver >= 12050;
+}
+
 struct Launch {
     const char *name;
     dim3 grid;
@@ -137,7 +143,7 @@ gk_status launch(gk_context *ctx, void (*kernel)(Params...), const Launch &shape
         attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
         attributes[count++].val.programmaticStreamSerializationAllowed = 1;
     }
-    if (ctx->capturing && on_hopper(ctx)) { // kernels can overlap only if they divide L1 alike
+    if (ctx->capturing && on_hopper(ctx) && takes_carveout()) { // kernels can overlap only if they divide L1 alike
         attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
         attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
     }

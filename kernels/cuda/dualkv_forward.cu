@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(THREADS, 2) forward_kernel(const gk_dualkv_par
     Softmax softmax[GROUPS];
     float out[GROUPS][D / 8][4] = {};
 
-    for (int left = item.tile.steps; left > 0; left--) {
+    for (int step = 1; step <= item.tile.steps; step++) {
         wait_copies<0>();
         __syncthreads(); // K has arrived, and every warp is done with V
         v.template fetch<T, KEYS, THREADS>(p.v, item.kv_head, keys.begin, keys.end);
@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(THREADS, 2) forward_kernel(const gk_dualkv_par
 
         wait_copies<0>();
         __syncthreads(); // V has arrived, and every warp is done with K
-        if (left > 1) k.template fetch<T, KEYS, THREADS>(p.k, item.kv_head, keys.begin, keys.end);
+        if (step < item.tile.steps) k.template fetch<T, KEYS, THREADS>(p.k, item.kv_head, keys.begin, keys.end);
         commit_copies();
 
 #pragma unroll

@@ -12,6 +12,10 @@
 
 #include <algorithm>
 
+#if !GK_HOPPER_CODE
+#pragma nv_diag_suppress declared_but_not_referenced // the kernel has no body here
+#endif
+
 namespace gk {
 namespace {
 

@@ -20,7 +20,7 @@ def load_model(
     device = torch.device(device or default_device())
     if device.type == "cuda" and "cuda" not in _grpokern.backends():
         raise _grpokern.UnsupportedError(
-            "there is a GPU, but grpokern was built without CUDA: reinstall it with nvcc on PATH, "
+            "there is a GPU, but grpokern was built without CUDA: reinstall it with GRPOKERN_CUDA=1, "
             'or set CUDA_VISIBLE_DEVICES="" to use the CPU'
         )
     model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(name, dtype=dtype or "auto")
