@@ -19,6 +19,8 @@ from grpokern._loading import load_model
 from harness import record
 from shapes import SHAPES, build
 
+PROMPTS_AT_ONCE = 4  # the stock side holds every logit
+
 
 class Sampled(NamedTuple):
     sequences: Tensor  # [rows, prompt + new tokens]
@@ -82,8 +84,10 @@ def main() -> None:
     for setting, policy in ("bf16 weights", model), ("fp32 weights under bf16 autocast", precise):
         for name, method in ("ours", ours), ("stock", stock):
             with torch.autocast(model.device.type, torch.bfloat16, enabled=policy is precise):
-                sequences, rollout, training = method(policy, prompts, args.samples, args.new_tokens)
-            gap, exact = (training - rollout).abs(), forward(precise, sequences, args.new_tokens)
+                parts = [method(policy, some, args.samples, args.new_tokens) for some in prompts.split(PROMPTS_AT_ONCE)]
+            _, rollout, training = map(torch.cat, zip(*parts, strict=True))
+            exact = torch.cat([forward(precise, part.sequences, args.new_tokens) for part in parts])
+            gap = (training - rollout).abs()
             record(
                 model=Path(args.model).name,
                 weights=setting,

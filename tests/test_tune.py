@@ -85,12 +85,13 @@ def test_the_reference_check_tells_right_from_wrong(backend):
 
 
 def kernels_of(model, rows):
+    """Those of gate_up in a decode step."""
     events = []
-    token = _engine.observer.set(lambda _op, kernel, *_: events.append(kernel))
+    token = _engine.observer.set(lambda op, kernel, *_: events.append(op or kernel))
     out = grpokern.generate(model, [[5, 6, 7]], n=rows, max_new_tokens=12, eos_token_id=[])
     _engine.observer.reset(token)
     assert_follows(model, out)
-    return set(events)
+    return set(events[events.index("gate_up") + 1 : events.index("down")])
 
 
 def test_rollouts_use_what_tune_stored(gpu, tmp_path, monkeypatch, capsys):
@@ -105,7 +106,7 @@ def test_rollouts_use_what_tune_stored(gpu, tmp_path, monkeypatch, capsys):
     kernels_of(model, 20)
 
     _tuned.save(path, dict.fromkeys(table, Tiling(0, 0, 0, 0, 0)))
-    assert not kernels_of(model, 20) & {"linear_fused", "linear_small"}
+    assert kernels_of(model, 20) == {"cublas", "swiglu"}
     monkeypatch.setenv("GRPOKERN_TUNED", "0")
     untuned = kernels_of(model, 20)
     assert untuned & {"linear_fused", "linear_small"}
