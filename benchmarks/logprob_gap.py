@@ -7,6 +7,7 @@ that round alike have a small gap however wrong both are, so the error of each a
 
 import argparse
 import copy
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,8 +20,6 @@ from grpokern._loading import load_model
 from harness import record
 from shapes import SHAPES, build
 
-PROMPTS_AT_ONCE = 4  # the stock side holds every logit
-
 
 class Sampled(NamedTuple):
     sequences: Tensor  # [rows, prompt + new tokens]
@@ -28,12 +27,14 @@ class Sampled(NamedTuple):
     training: Tensor  # and as a trainer computes them
 
 
-def logprobs_of(logits: Tensor, sequences: Tensor) -> Tensor:
-    return logits.float().log_softmax(-1).gather(-1, sequences[:, -logits.shape[1] :, None])[..., 0]
+def logprobs_of(logits: Sequence[Tensor], sequences: Tensor) -> Tensor:
+    """A position at a time, which saves memory."""
+    pairs = zip(logits, sequences[:, -len(logits) :].T, strict=True)
+    return torch.cat([x.float().log_softmax(1).gather(1, tokens[:, None]) for x, tokens in pairs], 1)
 
 
 def forward(model: Any, sequences: Tensor, length: int) -> Tensor:
-    return logprobs_of(model(sequences[:, :-1], use_cache=False, logits_to_keep=length).logits, sequences)
+    return logprobs_of(model(sequences[:, :-1], use_cache=False, logits_to_keep=length).logits.unbind(1), sequences)
 
 
 def ours(model: Any, prompts: Tensor, n: int, length: int) -> Sampled:
@@ -53,8 +54,10 @@ def stock(model: Any, prompts: Tensor, n: int, length: int) -> Sampled:
         output_logits=True,
         return_dict_in_generate=True,
     )
-    rollout = logprobs_of(torch.stack(out.logits, 1), out.sequences)
-    return Sampled(out.sequences, rollout, forward(model, out.sequences, length))
+    rollout = logprobs_of(out.logits, out.sequences)
+    sequences = out.sequences
+    del out  # with every logit
+    return Sampled(sequences, rollout, forward(model, sequences, length))
 
 
 @torch.no_grad()
@@ -84,10 +87,8 @@ def main() -> None:
     for setting, policy in ("bf16 weights", model), ("fp32 weights under bf16 autocast", precise):
         for name, method in ("ours", ours), ("stock", stock):
             with torch.autocast(model.device.type, torch.bfloat16, enabled=policy is precise):
-                parts = [method(policy, some, args.samples, args.new_tokens) for some in prompts.split(PROMPTS_AT_ONCE)]
-            _, rollout, training = map(torch.cat, zip(*parts, strict=True))
-            exact = torch.cat([forward(precise, part.sequences, args.new_tokens) for part in parts])
-            gap = (training - rollout).abs()
+                sequences, rollout, training = method(policy, prompts, args.samples, args.new_tokens)
+            gap, exact = (training - rollout).abs(), forward(precise, sequences, args.new_tokens)
             record(
                 model=Path(args.model).name,
                 weights=setting,
