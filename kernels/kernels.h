@@ -337,6 +337,7 @@ typedef struct gk_backend {
     int32_t max_rows;            /* rows decoded at once */
     int32_t block_rows;          /* rows that keep a matrix product efficient; bounds scratch */
     int32_t items_per_processor; /* decode attention items that keep one processor busy */
+    int32_t narrow_keys;         /* prompt keys for each processor, below which latency outweighs reading them again */
 
     gk_status (*open)(gk_context *ctx);
     void (*close)(gk_context *ctx);

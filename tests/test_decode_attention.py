@@ -122,6 +122,12 @@ def test_a_full_chip_with_long_items(gpu):
     check(gpu, 16, 16, 64, [(100, [5000] * 26)])
 
 
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_prompts_too_long_to_read_again(gpu, head_dim):
+    # These get tiles of up to 64 queries, where shorter ones get 16.
+    check(gpu, 14, 2, head_dim, [(15_000, list(range(rows))) for rows in (17, 9, 4, 1)])
+
+
 def test_many_short_rows(target):
     check(target, 2, 2, 128, [(20, [0, 200, 31, 5] * 10)] * 4)
 

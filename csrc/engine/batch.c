@@ -5,6 +5,11 @@ enum {
     SHORT_PROMPT = 256,
     SHORTEST_SPAN = 512, /* keys; a shorter item costs more in set-up and merging than it balances */
     SPAN_STEP = 64,      /* keys in the kernel's tile */
+    /* A prompt item of one MMA's queries runs and merges far sooner than a full one, but reads the prompt more often.
+     */
+    NARROW_QUERIES = 16,
+    NARROW_SHORTEST = 256,
+    NARROW_LONGEST = 1024,
 };
 
 typedef struct {
@@ -19,6 +24,17 @@ static group group_at(gk_sequence *const *sequences, int32_t first, int32_t coun
     while (prompt && first + g.count < count && sequences[first + g.count]->parent == prompt) g.count++;
     if (g.prompt_keys > SHORT_PROMPT) g.tile_rows = (int32_t)gk_ceil_div(g.count, gk_ceil_div(g.count, most_rows));
     return g;
+}
+
+/* That the prompt items would read, for one KV head. */
+static int64_t shared_keys(gk_sequence *const *sequences, int32_t count, int32_t most_rows) {
+    int64_t keys = 0;
+    for (int32_t first = 0; first < count;) {
+        group g = group_at(sequences, first, count, most_rows);
+        if (g.prompt_keys > SHORT_PROMPT) keys += g.prompt_keys * gk_ceil_div(g.count, g.tile_rows);
+        first += g.count;
+    }
+    return keys;
 }
 
 static int32_t own_keys(const gk_sequence *sequence) { return (int32_t)sequence->pages.count * GK_PAGE; }
@@ -80,6 +96,11 @@ gk_status gk_batch_plan(gk_context *ctx, gk_batch *batch, gk_sequence *const *se
     }
     batch->rows.count = batch->items.count = batch->pages.count = batch->parts = 0;
 
+    const int32_t narrow_rows = (int32_t)gk_max(1, NARROW_QUERIES / (q_heads / kv_heads));
+    const int64_t narrow_keys = shared_keys(sequences, count, narrow_rows) * kv_heads / ctx->processors;
+    const bool narrow = narrow_keys < ctx->backend->narrow_keys;
+    if (narrow) most_rows = narrow_rows;
+
     int64_t keys = 0;
     for (int32_t first = 0; first < count;) {
         group g = group_at(sequences, first, count, most_rows);
@@ -91,12 +112,13 @@ gk_status gk_batch_plan(gk_context *ctx, gk_batch *batch, gk_sequence *const *se
         }
     }
     int64_t span = gk_max(SHORTEST_SPAN, keys * kv_heads / ctx->processors / ctx->backend->items_per_processor);
+    int64_t prompt_span = narrow ? gk_min(gk_max(narrow_keys / 2, NARROW_SHORTEST), NARROW_LONGEST) : span;
 
     /* Prompt items go first. They are the slowest, and a row's merge then falls to its own item. */
     for (int32_t first = 0; first < count;) {
         group g = group_at(sequences, first, count, most_rows);
         if (g.prompt_keys > SHORT_PROMPT) {
-            GK_TRY(add_prompt_items(ctx, batch, g, (int32_t)batch->pages.count, span));
+            GK_TRY(add_prompt_items(ctx, batch, g, (int32_t)batch->pages.count, prompt_span));
             GK_TRY(add_pages(ctx, batch, sequences[first]->parent));
         }
         first += g.count;

@@ -118,6 +118,7 @@ gk_backend make_table() {
     table.max_rows = 1024;
     table.block_rows = 4096;
     table.items_per_processor = 6; // two waves of three resident blocks
+    table.narrow_keys = 2560;
     table.open = open;
     table.close = close;
     table.describe = describe;

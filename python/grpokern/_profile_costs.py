@@ -4,15 +4,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from grpokern._weights import Projection, Weights
 
 _FP32 = 4
 _SUM_TILE = 128  # GK_SUM_TILE
-# These two follow csrc/engine/batch.c: each row reads a short prompt, and each tile of queries a long one.
+# These follow csrc/engine/batch.c: each row reads a short prompt, and each tile of queries a long one.
 _SHORT_PROMPT = 256
-_TILE_QUERIES = 64
+_TILE_QUERIES, _NARROW_QUERIES, _NARROW_KEYS = 64, 16, 2560
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,12 @@ def _attention(weights: Weights, prompt_lengths: Sequence[int], n: int, own: flo
     head = weights.head_dim * weights.embedding.itemsize
     key, rows = 2 * weights.kv_heads * head, len(prompt_lengths) * n
     shared = [length - 1 for length in prompt_lengths]  # a prompt's last token is each row's first own key
-    tiles = -(-n // (_TILE_QUERIES // (weights.q_heads // weights.kv_heads)))
+    group = weights.q_heads // weights.kv_heads
+    narrow, tiles = (-(-n // max(1, queries // group)) for queries in (_NARROW_QUERIES, _TILE_QUERIES))
+    if weights.embedding.is_cuda:
+        processors = torch.cuda.get_device_properties(weights.embedding.device).multi_processor_count
+        long = sum(keys for keys in shared if keys > _SHORT_PROMPT)
+        tiles = narrow if long * narrow * weights.kv_heads < _NARROW_KEYS * processors else tiles
     again = sum(keys * ((n if keys <= _SHORT_PROMPT else tiles) - 1) for keys in shared)
     return Cost(
         minimum=(sum(shared) + rows * own) * key,
