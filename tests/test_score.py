@@ -1,13 +1,14 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 import grpokern
-from grpokern import _head
+from grpokern import _head, _hf_layer
 from models import FAMILIES, VOCAB, hf_logprobs, random_prompts, tiny_model
 
 
@@ -381,3 +382,17 @@ def test_generate_works_while_another_thread_scores():
     model.model.embed_tokens.register_forward_hook(make_inputs_require_grads)
     grpokern.score(model, [[1]], [[2]])
     assert seen == [rollout()]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_checkpointed_layers_run_twice_in_score_and_in_later_calls(family):
+    model = tiny_model(family).train()
+    model.gradient_checkpointing_enable()
+    with mock.patch.object(_hf_layer, "_forward", wraps=_hf_layer._forward) as lean:
+        grpokern.score(model, [[1, 2]], [[3, 4]]).logprobs.sum().backward()
+    assert lean.call_count == 2 * len(model.model.layers)
+
+    calls = []
+    model.model.layers[0].self_attn.q_proj.register_forward_hook(lambda *_: calls.append(1))
+    model(torch.tensor([[1, 2, 3]]), use_cache=False).logits.sum().backward()
+    assert len(calls) == 2

@@ -29,6 +29,7 @@ def lean_call(decoder: Any, positions: Tensor) -> dict[str, Any]:
     kind = type(layers[0])
     if not hasattr(kind.forward, "grpokern_routed"):
         kind.forward = _routed(kind.forward)
+        kind.__init_subclass__()  # newer transformers checkpoint in a wrapper of forward, which must be outermost
     cos, sin = (x[0, :, None] for x in decoder.model.rotary_emb(positions.float(), positions[None]))
     first, second = sin.chunk(2, -1)
     return {"grpokern_rotation": (cos, torch.cat([-first, second], -1))}

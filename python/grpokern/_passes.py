@@ -128,7 +128,7 @@ def _cost(decoder: Any) -> tuple[int, int]:
     heads = (config.num_attention_heads + config.num_key_value_heads) * attention.head_dim
     # What a layer saves: its norms' fp32 inputs and 16-bit outputs; q, k, v and attention's output; the MLP's four.
     layer = 12 * hidden + (8 if hasattr(attention, "q_norm") else 4) * heads + 8 * config.intermediate_size
-    kept = len(layers) * 4 * hidden + layer if decoder.is_gradient_checkpointing else len(layers) * layer
+    kept = len(layers) * 4 * hidden + layer if layers[0].gradient_checkpointing else len(layers) * layer
     token_bytes = kept + layer  # and as much again for the layer that backward is in
 
     trained = sum(parameter.numel() for parameter in decoder.parameters() if parameter.requires_grad)
