@@ -149,14 +149,18 @@ class Run(ExitStack):
 
     def _save(self, step: int, model: Any, optimizer: torch.optim.Optimizer, tokenizer: Any) -> None:
         # The checkpoint goes first, so a model folder is never ahead of it.
-        state = {"model": _trained_weights(model), "optimizer": optimizer.state_dict(), "logs": self._logs.lines}
+        state: dict[str, Any] = {
+            "model": _trained_weights(model),
+            "optimizer": optimizer.state_dict(),
+            "logs": self._logs.lines,
+        }
         with replacing(self.folder / "checkpoint.pt") as file:
             torch.save({"format": FORMAT, "step": step, **state}, file)
         if self._config.lora_rank:
             _export(self.folder / "adapter", model, tokenizer, save_embedding_layers=False)
             if step != self._config.steps:
                 return
-            model = merged(self._config, self.folder / "adapter")
+            model = merged(self._config, state["model"])
         # With all weights in one file, replacing that takes the folder from one whole model to the next.
         _export(self.folder / "model", model, tokenizer, max_shard_size=1 << 60)
 

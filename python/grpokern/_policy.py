@@ -39,7 +39,8 @@ def make_trainable(model: Any, config: Config) -> tuple[Any, Reference | None]:
     elif config.kl_coef:
         reference = partial(nullcontext, _frozen_copy(model))
     if config.gradient_checkpointing:
-        decoder.gradient_checkpointing_enable({"use_reentrant": False, "preserve_rng_state": False})
+        enable = getattr(decoder, "activation_checkpointing_enable", decoder.gradient_checkpointing_enable)  # renamed
+        enable({"use_reentrant": False, "preserve_rng_state": False})
         decoder.disable_input_require_grads()  # only the reentrant kind needs that
         for layer in layers_of(decoder):
             layer.training = True  # HF checkpoints no other layer. Its parts stay in evaluation mode
@@ -76,9 +77,8 @@ def _without_lora(model: Any) -> Iterator[Any]:
         yield model
 
 
-def merged(config: Config, adapter: Path) -> Any:
-    """The starting model with a saved adapter added in, on the CPU: the live one may have been rounded to bf16."""
-    import peft
-
-    start = load_model(config.model, dtype=torch.float32, device="cpu")
-    return peft.PeftModel.from_pretrained(start, adapter, torch_device="cpu").merge_and_unload()
+def merged(config: Config, adapters: dict[str, torch.Tensor]) -> Any:
+    """The starting model with these adapters added in, on the CPU: the live one may have been rounded to bf16."""
+    model = _with_lora(load_model(config.model, dtype=torch.float32, device="cpu"), config)
+    model.load_state_dict(model.state_dict() | adapters)
+    return model.merge_and_unload()
