@@ -145,8 +145,7 @@ __device__ __forceinline__ void multiply(float (&sums)[N][4], Cursor stage, uint
     pin(sums);
 }
 
-// CONCAT's kernel also serves RESIDUAL. The head has many tiles, and two blocks at a time, so that one's stores overlap
-// the other's products.
+// CONCAT's kernel also serves RESIDUAL. The head has many tiles, and leaves registers for the next one's block.
 template <typename T, gk_linear_kind KIND, int COLUMNS>
 __global__ void __launch_bounds__(2 * WARPGROUP + WARP, KIND == GK_LINEAR_LOGITS ? 2 : 1)
     fused_linear_kernel(const __grid_constant__ Maps maps, const __grid_constant__ gk_linear_params p, int inbox_at) {
