@@ -55,7 +55,8 @@ def _step(step: Step, data: str | None) -> Iterator[str]:
 def _decode(decode: Decode) -> Iterator[str]:
     ceilings, step = decode["ceilings"], decode["step_seconds"]
     yield _wrap(
-        f"A rollout at full batch: {decode['prompts']} prompts of {decode['prompt_tokens']:.0f} tokens x "
+        f"A rollout at full batch: {decode['prompts']} {'prompt' if decode['prompts'] == 1 else 'prompts'} "
+        f"of {decode['prompt_tokens']:.0f} tokens x "
         f"{decode['group_size']} samples of {decode['new_tokens']} tokens, in {decode['dtype']}. It takes "
         f"{decode['rollout_seconds']:.3f} s: {decode['setup_seconds'] * 1e3:.1f} ms of prefill and set-up, and "
         f"{step * 1e3:.3f} ms a decode step. That is {decode['tokens_per_second']:,.0f} tokens a second, with a KV "
