@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sized
 from numbers import Integral, Real
 from typing import Any
 
-MAX_PROMPTS = 1 << 24
+MAX_ROWS = 1 << 24  # prompts x samples in one call
+ROWS_AT_ONCE = {"cuda": 1024, "cpu": 256}  # that the engine decodes
 MAX_PACKED = 1 << 30  # tokens or segments in one pass: GK_MAX_TOKENS
 
 

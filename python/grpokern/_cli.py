@@ -4,12 +4,12 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 from importlib.metadata import version
-from pkgutil import iter_modules
 
 import _grpokern
-import grpokern
+from grpokern import _cli_eval, _cli_profile, _cli_train, _cli_tune
+
+_COMMANDS = {"eval": _cli_eval, "profile": _cli_profile, "train": _cli_train, "tune": _cli_tune}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,11 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("info", "say which back ends were built and which devices are usable")
     _add_generate_arguments(add("generate", "sample completions of prompts"))
     runners = {"info": _info, "generate": _generate}
-    for found in iter_modules(grpokern.__path__):  # each _cli_NAME.py is a command
-        if (name := found.name.removeprefix("_cli_")) != found.name:
-            module = import_module(f"grpokern.{found.name}")
-            module.add_arguments(add(name, module.SUMMARY))
-            runners[name] = module.run
+    for name, module in _COMMANDS.items():
+        module.add_arguments(add(name, module.SUMMARY))
+        runners[name] = module.run
     args = parser.parse_args(argv)
     try:
         runners[args.command](args)

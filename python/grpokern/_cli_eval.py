@@ -5,7 +5,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from grpokern._checks import integer, number
+from grpokern._checks import MAX_ROWS, integer, number
 from grpokern._cli_train import add_arguments as add_settings
 from grpokern._cli_train import config_from
 from grpokern._config import Config, with_data_defaults
@@ -34,12 +34,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     config = dataclasses.replace(config_from(args, skip=_OTHERS), model=args.model, seed=args.seed)
     config = with_data_defaults(config, None)
-    n = integer("samples", args.samples, 1, 1 << 24)
+    n = integer("samples", args.samples, 1, MAX_ROWS)
     ks = sorted({integer("k", k, 1, n) for k in args.k or [n, *(1 << p for p in range(n.bit_length()))]})
     if number("temperature", args.temperature, 0, 1e30) == 0 and n > 1:
         raise ValueError("samples must be 1 at temperature 0, where all would be the same")
     if args.problems is not None:
-        integer("problems", args.problems, 1, 1 << 24)
+        integer("problems", args.problems, 1, MAX_ROWS)
 
     from grpokern._batch import sample_record
     from grpokern._evaluation import mean_reward, pass_at

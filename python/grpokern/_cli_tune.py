@@ -3,9 +3,9 @@
 import argparse
 import re
 
-SUMMARY = "find the fastest matrix kernels for a model on this GPU, and remember them"
+from grpokern._checks import ROWS_AT_ONCE
 
-_MOST_ROWS = 1024  # that a GPU decodes at once
+SUMMARY = "find the fastest matrix kernels for a model on this GPU, and remember them"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     if device.index >= torch.cuda.device_count():
         raise ValueError(f"it needs the GPU {device}, but torch sees {torch.cuda.device_count()} GPUs")
     path, config = _tuned.path_for(device), AutoConfig.from_pretrained(args.model)
-    for result in tune(config, min(args.rows, _MOST_ROWS), getattr(torch, args.dtype), device):
+    for result in tune(config, min(args.rows, ROWS_AT_ONCE["cuda"]), getattr(torch, args.dtype), device):
         _tuned.save(path, _tuned.load(path) | result.winners)
         print(f"{result.rows} rows: {result.default_ms:.3f} ms a step by default, {result.tuned_ms:.3f} tuned")
         for shape, tiling in result.winners.items():

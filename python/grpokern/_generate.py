@@ -10,13 +10,11 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from grpokern import _engine
-from grpokern._checks import integer, listed
+from grpokern._checks import MAX_ROWS, integer, listed
 from grpokern._loading import load_model, load_tokenizer
 from grpokern._model import find_decoder
 from grpokern._prompts import as_batch, encode_prompts, is_text
 from grpokern._rollout import Rollout, Stats
-
-MAX_ROWS = 1 << 24
 
 
 def generate(

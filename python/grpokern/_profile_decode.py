@@ -11,14 +11,13 @@ from typing import Any, NamedTuple, TypedDict
 import torch
 
 from grpokern import _engine
+from grpokern._checks import ROWS_AT_ONCE
 from grpokern._generate import generate
 from grpokern._model import find_decoder
 from grpokern._profile_costs import Cost, step_costs
 from grpokern._profile_device import Ceilings, energy_of, measure_ceilings, seconds_of
 from grpokern._profile_trace import Launch, busy_seconds, charges, replays, trace
 from grpokern._weights import read_weights
-
-_MOST_ROWS = {"cuda": 1024, "cpu": 256}  # that the engine decodes at once
 
 
 class Kernel(TypedDict):
@@ -85,8 +84,8 @@ class DecodeProfiler:
     def __init__(self, model: Any, prompts: list[list[int]], n: int, new_tokens: int, **sampling: Any) -> None:
         self._decoder, self._new_tokens = find_decoder(model), new_tokens
         device = self._decoder.device
-        self._n = min(n, _MOST_ROWS[device.type])
-        self._prompts = prompts[: _MOST_ROWS[device.type] // self._n]
+        self._n = min(n, ROWS_AT_ONCE[device.type])
+        self._prompts = prompts[: ROWS_AT_ONCE[device.type] // self._n]
         sampling |= {"n": self._n, "max_new_tokens": new_tokens, "eos_token_id": [], "seed": 0, "progress": False}
         self._rollout = partial(generate, model, self._prompts, **sampling)
         self._stats = self._rollout().stats  # it also warms up

@@ -7,13 +7,13 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from grpokern._checks import MAX_PACKED, MAX_PROMPTS, at_most
+from grpokern._checks import MAX_PACKED, MAX_ROWS, at_most
 
 
 def as_batch(prompts: Any) -> list[Any]:
     """A list with one entry per prompt, from one prompt or several."""
     if not isinstance(prompts, str):
-        at_most("prompts", prompts, MAX_PROMPTS, "rows")
+        at_most("prompts", prompts, MAX_ROWS, "rows")
     prompts = _plain(prompts)
     if isinstance(prompts, str):
         return [prompts]
