@@ -259,14 +259,15 @@ typedef struct {
 /* Draws a token for each live row and advances the row with gk_advance_row. A row whose logits hold
  * NaN or +inf, or leave nothing to draw, only gets the state GK_ROW_NOT_FINITE. */
 typedef struct {
-    gk_row *rows;                 /* [row_count] */
-    gk_draw *draws;               /* [row_count, GK_BURST]: a ring indexed by `own` */
-    uint32_t *seen;               /* [seats, (vocab + 31) / 32]: a bit per token; NULL with no penalty */
-    const float *logits;          /* [row_count, vocab] */
-    const gk_tile_sum *tile_sums; /* [row_count, ceil(vocab / GK_SUM_TILE)], if the LM head made them, or NULL */
-    const int32_t *eos;           /* [eos_count] */
-    void *scratch;                /* sample_scratch(row_count, vocab) bytes, aligned to 256 */
+    gk_row *rows;           /* [row_count] */
+    gk_draw *draws;         /* [row_count, GK_BURST]: a ring indexed by `own` */
+    uint32_t *seen;         /* [seats, (vocab + 31) / 32]: a bit per token; NULL with no penalty */
+    const float *logits;    /* [row_count, vocab] */
+    gk_tile_sum *tile_sums; /* [row_count, ceil(vocab / GK_SUM_TILE)], which the sampler may overwrite */
+    const int32_t *eos;     /* [eos_count] */
+    void *scratch;          /* sample_scratch(row_count, vocab) bytes, aligned to 256 */
     int32_t row_count, vocab, eos_count;
+    bool summed; /* the LM head has filled `tile_sums` */
     gk_sampling sampling;
 } gk_sample_params;
 

@@ -195,3 +195,18 @@ def test_the_back_ends_agree_on_a_large_vocabulary(gpu, deviation, options):
         draw(fixed_model(target, logits)[0], 16, 8, repetition_penalty=1.1, **options)[0] for target in (gpu, cpu)
     )
     assert (ours == theirs).float().mean() > 0.98
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"temperature": 0}, {"top_p": 0.15}, {"top_k": 20, "top_p": 0.8, "repetition_penalty": 1.1}],
+    ids=str,
+)
+@pytest.mark.parametrize("vocab", [6144 * 128, 6144 * 128 + 1, 2**23 + 300], ids=["most", "one more", "65,539 tiles"])
+def test_a_vocabulary_whose_sums_outgrow_shared_memory(gpu, vocab, options):
+    logits = torch.randn(vocab).to(gpu.dtype).float()
+    logits[-1] = 12
+    cpu = gpu._replace(device=torch.device("cpu"), dtype=torch.float32)
+    (ours, logprobs), (theirs, _) = (draw(fixed_model(t, logits)[0], 8, 4, **options) for t in (gpu, cpu))
+    assert (ours == theirs).float().mean() > 0.9
+    torch.testing.assert_close(logprobs.double(), logits.double().log_softmax(-1)[ours], atol=2e-5, rtol=1e-5)

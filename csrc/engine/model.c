@@ -277,12 +277,13 @@ gk_status gk_model_decode(gk_context *ctx, const gk_model *m, const gk_pass *pas
     }
 
     sample.logits = (float *)(pass->workspace + f.at.logits);
+    sample.tile_sums = (gk_tile_sum *)(pass->workspace + f.at.tile_sums);
     sample.scratch = pass->workspace + f.at.sampler;
     for (int32_t row = 0; row < pass->tokens; row += sample.row_count) {
         sample.row_count = (int32_t)gk_min(HEAD_ROWS, block_at(&f, row));
         gk_linear_params head = product_of(&f, &m->head, sample.row_count, GK_LINEAR_LOGITS);
-        sample.tile_sums = head.fusion.tile_sums =
-            is_fused(head) ? (gk_tile_sum *)(pass->workspace + f.at.tile_sums) : NULL;
+        sample.summed = is_fused(head);
+        head.fusion.tile_sums = sample.summed ? sample.tile_sums : NULL;
         head.fusion.inv_temperature = gk_inv_temperature(&sample.sampling);
         announce(&f, "head");
         GK_TRY(multiply(&f, pass->workspace + f.at.logits, &m->head, row_of(&f, f.at.hidden, row, m->width), head));

@@ -1,4 +1,4 @@
-// How the sampler sees a row: a sum for each tile in shared memory, and the scores of the few tiles that it asks for.
+// How the sampler sees a row: a sum for each tile, and the scores of the few tiles that it asks for.
 #pragma once
 
 #include "common.cuh"
@@ -91,8 +91,8 @@ template <int THREADS> struct Row {
     const float *logits;
     const int tiles;
     const float inv_temperature;
-    gk_tile_sum *sums; // shared, [tiles]: of the logits at first, then of the scores, then of those kept
-    uint16_t *list;    // shared, [tiles]: in no fixed order, so only integers are added across it
+    gk_tile_sum *sums; // [tiles]: of the logits at first, then of the scores, then of those kept
+    int *list;         // [tiles]: in no fixed order, so only integers are added across it
     int listed = 0;
     float best = 0;               // score
     uint32_t cutoff = UINT32_MAX; // `sums` leaves out the tokens deeper than this
