@@ -43,3 +43,23 @@ def test_an_output_that_requires_a_gradient_is_refused(backend):
 def test_a_tensor_that_cannot_be_exported_is_named_in_one_line(backend, wrap):
     with pytest.raises(TypeError, match=r"^q can't be read as a DLPack tensor: [^\n]*$"):
         attend(backend, wrap)
+
+
+def freed(x):
+    x = x.clone()
+    view = x[1:]
+    x.untyped_storage().resize_(0)  # as FSDP does between passes
+    return view
+
+
+def hollow(x):
+    class Hollow(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
+
+    return torch.Tensor._make_wrapper_subclass(Hollow, x[1:].shape, x.stride(), 128, dtype=x.dtype, device=x.device)
+
+
+@pytest.mark.parametrize("view_of", [freed, hollow])
+def test_a_view_that_starts_inside_no_memory_is_refused(backend, view_of):
+    with pytest.raises(ValueError, match="q has no memory"):
+        attend(backend, lambda x: view_of(torch.cat([x[:1], x])))

@@ -10,6 +10,8 @@ static const DLDataType FIXED_TYPES[] = {[GK_FLOAT32] = {kDLFloat, 32, 1},
                                          [GK_INT64] = {kDLInt, 64, 1},
                                          [GK_UINT8] = {kDLUInt, 8, 1}};
 
+enum { OFFSET_BITS = 40 }; /* no view starts a terabyte into its storage */
+
 typedef struct {
     char text[160];
 } label;
@@ -181,7 +183,18 @@ static void check_shape(const argument *arg, const DLTensor *t, int axes, const 
            axes_label(shape, axes).text);
 }
 
-static gk_view check_memory(const argument *arg, const DLTensor *t) {
+/* torch exports a view into a freed or absent storage with its offset for an address. Most addresses are too high to
+ * be one, which saves the call. */
+static bool is_only_an_offset(PyObject *tensor, const DLTensor *t) {
+    if ((uintptr_t)t->data >> OFFSET_BITS) return false;
+    PyObject *offset = PyObject_CallMethod(tensor, "storage_offset", NULL);
+    bool same = offset && PyLong_AsSize_t(offset) * (t->dtype.bits / 8) == (uintptr_t)t->data;
+    Py_XDECREF(offset);
+    PyErr_Clear(); /* other libraries have no such method */
+    return same;
+}
+
+static gk_view check_memory(const argument *arg, PyObject *tensor, const DLTensor *t) {
     gk_view view = {.data = t->data ? (char *)t->data + t->byte_offset : NULL};
     int64_t dense = 1, element = t->dtype.bits / 8;
     int kind = arg->flags & GK_ELEMENT_MASK;
@@ -208,7 +221,7 @@ static gk_view check_memory(const argument *arg, const DLTensor *t) {
     } else if (!aligned) {
         REFUSE(arg, PyExc_ValueError, "is not aligned: its address and row strides must be multiples of %lld bytes",
                (long long)alignment);
-    } else if (!view.data) {
+    } else if (!view.data || is_only_an_offset(tensor, t)) {
         REFUSE(arg, PyExc_ValueError, "%s", "has no memory: it may be sharded or offloaded");
     }
     return view;
@@ -225,7 +238,7 @@ gk_view gk_view_of(gk_call *call, PyObject *tensor, const char *name, int flags,
         REFUSE(&arg, PyExc_ValueError, "%s", "is read-only, and we must write to it");
     }
     if (call->failed) return (gk_view){0};
-    gk_view view = check_memory(&arg, &managed->dl_tensor);
+    gk_view view = check_memory(&arg, tensor, &managed->dl_tensor);
     return call->failed ? (gk_view){0} : view;
 }
 
