@@ -1,36 +1,13 @@
 """The engine's matrix product against float64."""
 
 import pytest
-import torch
 
-import _grpokern
-from grpokern._device import queue_on
-
-CONCAT, SWIGLU, LOGITS = range(3)
-ROUNDING = {torch.float32: 1e-5, torch.bfloat16: 2**-8, torch.float16: 2**-11}
+from products import CONCAT, LOGITS, SWIGLU, Product
 
 
 def check(target, kind, rows, k, widths, bias):
-    def rand(*shape, scale=1.0):
-        return (scale * torch.randn(shape, device=target.device)).to(target.dtype)
-
-    x = rand(rows, k)
-    weights = [rand(n, k, scale=k**-0.5) for n in widths]
-    biases = [rand(n) if bias and i != 1 else None for i, n in enumerate(widths)]
-    products = [
-        x.double() @ w.double().T + (0 if b is None else b.double()) for w, b in zip(weights, biases, strict=True)
-    ]
-    expected = torch.nn.functional.silu(products[0]) * products[1] if kind == SWIGLU else torch.cat(products, 1)
-
-    dtype = torch.float32 if kind == LOGITS else target.dtype
-    padded = torch.full((rows + 1, expected.shape[1]), torch.nan, dtype=dtype, device=target.device)
-    scratch = torch.empty(48 << 20, dtype=torch.uint8, device=target.device)
-    absent = (None,) * (3 - len(widths))
-    with queue_on(target.device) as queue:
-        _grpokern.linear(padded[:rows], x, (*weights, *absent), (*biases, *absent), kind, scratch, queue)
-    tolerance = ROUNDING[dtype] * (5 if kind == SWIGLU else 1.1)  # SwiGLU's inputs may be rounded too
-    torch.testing.assert_close(padded[:rows].double(), expected, rtol=tolerance, atol=max(2e-5, tolerance / 4))
-    assert padded[rows].isnan().all(), "a write went past the last row"
+    product = Product(target, kind, rows, k, widths, biased=(0, 2) if bias else ())
+    product.check(product.expected())
 
 
 @pytest.mark.parametrize("rows", [1, 15, 16, 17, 33, 64, 65, 130])
