@@ -75,14 +75,20 @@ __attribute__((format(printf, 3, 4))) gk_status gk_fail(gk_context *ctx, gk_stat
 
 /* ---- Dense layers ---- */
 
+/* Weights that no tensor core reads, and that autocast therefore leaves in fp32: gains and the embedding. */
+typedef struct {
+    const void *data;
+    bool wide; /* they are fp32, whatever the op's dtype */
+} gk_values;
+
 /* out = residual / rms(residual) * gain. With `tokens`, the residual is first set to their lines of `table`. */
 typedef struct {
     void *out;             /* [rows, width] */
     float *residual;       /* [rows, width] */
-    const void *table;     /* [vocab, width] */
+    gk_values table;       /* [vocab, width] */
     const int32_t *tokens; /* [rows], or NULL */
     int64_t token_stride;
-    const void *gain; /* [width] */
+    gk_values gain; /* [width] */
     float eps;
     int32_t rows, width;
     gk_dtype dtype;
@@ -141,8 +147,8 @@ typedef struct {
     float eps;
 
     /* RESIDUAL: gained = out * gain, and the squares of `out`, a part for each tile of columns. */
-    void *gained;     /* [rows, n] */
-    const void *gain; /* [n] */
+    void *gained;   /* [rows, n] */
+    gk_values gain; /* [n] */
     gk_squares squares;
 
     gk_tile_sum *tile_sums; /* LOGITS: [rows, ceil(n / GK_SUM_TILE)] */
@@ -185,7 +191,7 @@ typedef struct {
     void *k, *v;                          /* [tokens, kv_heads, head_dim] */
     int64_t q_stride, k_stride, v_stride; /* between tokens */
     void *cache;                          /* [pages, kv_heads, 2 (k, v), GK_PAGE, head_dim] */
-    const void *q_gain, *k_gain;          /* [head_dim], or NULL */
+    gk_values q_gain, k_gain;             /* [head_dim], or NULL */
     const float *inv_freq;                /* [head_dim / 2], or NULL for no rotation and no rope_scale */
     float eps, rope_scale;
     int32_t q_heads, kv_heads, head_dim;

@@ -57,6 +57,8 @@ def check(target, q_heads, kv_heads, head_dim, groups, *, norm=False, rope=True,
             values.append(torch.cat([shared[1][LAYER], own[1][LAYER]]).double())
     inv_freq = 1e4 ** -torch.linspace(0, 1, head_dim // 2, device=target.device) if rope else None
     q_norm, k_norm = (1 + rand(head_dim) / 4, 1 + rand(head_dim) / 4) if norm else (None, None)
+    if norm == "fp32 for k":
+        k_norm = k_norm.float() * 1.001
     tolerance = TOLERANCE[target.dtype]
 
     for _ in range(steps):
@@ -110,7 +112,7 @@ def test_any_group_size(target, q_heads, kv_heads, rows):
 
 
 @pytest.mark.parametrize(
-    "options", [{"norm": True}, {"rope": False}, {"norm": True, "rope": False}, {"rope_scale": 1.1}]
+    "options", [{"norm": True}, {"rope": False}, {"norm": "fp32 for k", "rope": False}, {"rope_scale": 1.1}]
 )
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_norm_and_rope_options(target, head_dim, options):

@@ -29,10 +29,11 @@ def test_rows_are_divided_by_their_rms(gpu, kind, rows, parts, k, widths):
         product.check(expected, tiling, (squares, parts, 0.5, None, None, None, None, 1))
 
 
+@pytest.mark.parametrize("wide", [False, True], ids=["16-bit gain", "fp32 gain"])
 @pytest.mark.parametrize("rows", ROWS)
-def test_the_residual_and_the_first_half_of_its_norm(gpu, rows):
+def test_the_residual_and_the_first_half_of_its_norm(gpu, rows, wide):
     product = Product(gpu, RESIDUAL, rows, 1096, (250,))
-    new, gain = product.expected(), product.rand(250)
+    new, gain = product.expected(), torch.randn(250, device=gpu.device) if wide else product.rand(250)
     for tiling in product.fused():
         parts = -(-250 // tiling[2])
         gained, squares = product.poisoned(rows, 250, dtype=gpu.dtype), product.poisoned(rows, -(-parts // 4) * 4)

@@ -396,13 +396,3 @@ def test_checkpointed_layers_run_twice_in_score_and_in_later_calls(family):
     model.model.layers[0].self_attn.q_proj.register_forward_hook(lambda *_: calls.append(1))
     model(torch.tensor([[1, 2, 3]]), use_cache=False).logits.sum().backward()
     assert len(calls) == 2
-
-
-@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
-def test_under_autocast_it_scores_the_layers_that_a_rollout_samples(family):
-    master, rows = tiny_model(family, tie_word_embeddings=False), ragged()
-    rounded = copy.deepcopy(master)
-    for parameter in *rounded.model.embed_tokens.parameters(), *rounded.model.layers.parameters():
-        parameter.data = parameter.data.bfloat16().float()
-    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
-        assert torch.equal(grpokern.score(master, *rows).logprobs, grpokern.score(rounded, *rows).logprobs)

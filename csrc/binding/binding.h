@@ -70,9 +70,10 @@ enum {
     GK_ELEMENT_MASK = 7,
     /* And any of these. */
     GK_WRITTEN = 8,
-    GK_OPTIONAL = 16, /* None gives a NULL view */
-    GK_STRIDED = 32,  /* only the last axis need be dense */
-    GK_ON_HOST = 64,  /* on the CPU, whatever the call's device */
+    GK_OPTIONAL = 16,    /* None gives a NULL view */
+    GK_STRIDED = 32,     /* only the last axis need be dense */
+    GK_ON_HOST = 64,     /* on the CPU, whatever the call's device */
+    GK_OR_FLOAT32 = 128, /* with GK_COMPUTE */
 };
 
 enum { GK_ANY = -1, GK_MAX_AXES = 6 };
@@ -80,13 +81,19 @@ enum { GK_ANY = -1, GK_MAX_AXES = 6 };
 typedef struct {
     void *data;
     int64_t shape[GK_MAX_AXES], strides[GK_MAX_AXES];
+    bool is_float32;
 } gk_view;
+
+static inline gk_values gk_values_in(gk_view view) { return (gk_values){view.data, view.is_float32}; }
 
 /* Views a DLPack tensor that must have this shape. After a failure the view is all zeros. Only a
  * GK_UINT8 tensor may have an axis longer than INT32_MAX. */
 gk_view gk_view_of(gk_call *call, PyObject *tensor, const char *name, int flags, int axes, const int64_t *shape);
 #define GK_VIEW(call, tensor, name, flags, ...)                                                                        \
     gk_view_of(call, tensor, name, flags, sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t), (int64_t[]){__VA_ARGS__})
+
+#define GK_GAIN(call, tensor, name, flags, length)                                                                     \
+    gk_values_in(GK_VIEW(call, tensor, name, GK_COMPUTE | GK_OR_FLOAT32 | (flags), length))
 
 /* A writable uint8 tensor of at least `bytes`. */
 char *gk_bytes_of(gk_call *call, PyObject *tensor, const char *name, size_t bytes);

@@ -62,7 +62,7 @@ static void read_fusion(gk_call *call, gk_linear_params *p, PyObject *given) {
                            .data;
     } else if (p->kind == GK_LINEAR_RESIDUAL && gained != Py_None) {
         f->gained = GK_VIEW(call, gained, "gained", GK_COMPUTE | GK_WRITTEN, p->rows, n).data;
-        f->gain = GK_VIEW(call, gain, "gain", GK_COMPUTE, n).data;
+        f->gain = GK_GAIN(call, gain, "gain", 0, n);
         f->squares = squares_of(call, squares, p->rows, gk_ceil_div(n, p->tiling.columns), GK_WRITTEN);
     }
 }

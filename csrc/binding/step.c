@@ -150,8 +150,8 @@ static PyObject *step_attend(PyObject *object, PyObject *args) {
     h->k = heads_of(&call, &p, k, "k", h->kv_heads, &h->k_stride);
     h->v = heads_of(&call, &p, v, "v", h->kv_heads, &h->v_stride);
     p.out = GK_VIEW(&call, out, "out", GK_COMPUTE | GK_WRITTEN, p.row_count, h->q_heads, h->head_dim).data;
-    h->q_gain = GK_VIEW(&call, q_gain, "q_norm", GK_COMPUTE | GK_OPTIONAL, h->head_dim).data;
-    h->k_gain = GK_VIEW(&call, k_gain, "k_norm", GK_COMPUTE | GK_OPTIONAL, h->head_dim).data;
+    h->q_gain = GK_GAIN(&call, q_gain, "q_norm", GK_OPTIONAL, h->head_dim);
+    h->k_gain = GK_GAIN(&call, k_gain, "k_norm", GK_OPTIONAL, h->head_dim);
     h->inv_freq = GK_VIEW(&call, inv_freq, "inv_freq", GK_FLOAT32 | GK_OPTIONAL, h->head_dim / 2).data;
     for (int32_t i = 0; !call.failed && i < p.row_count; i++) {
         (void)gk_sequence_of(&call, self->pool, PyTuple_GetItem(self->sequences, i), "step");

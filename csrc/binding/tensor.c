@@ -153,6 +153,7 @@ static const DLManagedTensorVersioned *import(const argument *arg, PyObject *ten
 static void check_type(const argument *arg, DLDataType type) {
     gk_call *call = arg->call;
     int element = arg->flags & GK_ELEMENT_MASK;
+    if ((arg->flags & GK_OR_FLOAT32) && same_type(type, COMPUTE_TYPES[GK_F32])) return;
     if (element != GK_COMPUTE) {
         if (same_type(type, FIXED_TYPES[element])) return;
         REFUSE(arg, PyExc_TypeError, "has dtype %s, expected %s", type_label(type).text,
@@ -195,7 +196,8 @@ static bool is_only_an_offset(PyObject *tensor, const DLTensor *t) {
 }
 
 static gk_view check_memory(const argument *arg, PyObject *tensor, const DLTensor *t) {
-    gk_view view = {.data = t->data ? (char *)t->data + t->byte_offset : NULL};
+    gk_view view = {.data = t->data ? (char *)t->data + t->byte_offset : NULL,
+                    .is_float32 = same_type(t->dtype, COMPUTE_TYPES[GK_F32])};
     int64_t dense = 1, element = t->dtype.bits / 8;
     int kind = arg->flags & GK_ELEMENT_MASK;
     bool vectors = t->device.device_type == kDLCUDA && kind == GK_COMPUTE;

@@ -50,13 +50,13 @@ static gk_layer read_layer(gk_call *call, PyObject *tensors, gk_model *m, bool f
     }
     int64_t q_width = (int64_t)m->q_heads * m->head_dim, kv_width = (int64_t)m->kv_heads * m->head_dim;
     gk_layer layer = {.rope = rope};
-    layer.attention_gain = GK_VIEW(call, attention_gain, "input_layernorm", GK_COMPUTE, m->width).data;
+    layer.attention_gain = GK_GAIN(call, attention_gain, "input_layernorm", 0, m->width);
     layer.qkv = projection_of(call, qkv, m, m->width,
                               (expected[]){{"q_proj", q_width}, {"k_proj", kv_width}, {"v_proj", kv_width}, {0}});
-    layer.q_gain = GK_VIEW(call, q_gain, "q_norm", GK_COMPUTE | GK_OPTIONAL, m->head_dim).data;
-    layer.k_gain = GK_VIEW(call, k_gain, "k_norm", GK_COMPUTE | GK_OPTIONAL, m->head_dim).data;
+    layer.q_gain = GK_GAIN(call, q_gain, "q_norm", GK_OPTIONAL, m->head_dim);
+    layer.k_gain = GK_GAIN(call, k_gain, "k_norm", GK_OPTIONAL, m->head_dim);
     layer.o = projection_of(call, o, m, (int32_t)q_width, (expected[]){{"o_proj", m->width}, {0}});
-    layer.mlp_gain = GK_VIEW(call, mlp_gain, "post_attention_layernorm", GK_COMPUTE, m->width).data;
+    layer.mlp_gain = GK_GAIN(call, mlp_gain, "post_attention_layernorm", 0, m->width);
     layer.gate_up = projection_of(call, gate_up, m, m->width,
                                   (expected[]){{"gate_proj", first ? GK_ANY : m->mlp_width}, {"up_proj", GK_ANY}, {0}});
     m->mlp_width = layer.gate_up.matrices[0].n;
@@ -78,11 +78,11 @@ void gk_read_model(gk_call *call, PyObject *weights, gk_model *m) {
         return;
     }
     call->prefix = "model: ";
-    gk_view view = GK_VIEW(call, embedding, "embed_tokens", GK_COMPUTE, GK_ANY, GK_ANY);
-    m->embedding = view.data, m->vocab = (int32_t)view.shape[0], m->width = (int32_t)view.shape[1];
-    m->dtype = call->dtype;
-    m->final_gain = GK_VIEW(call, final_gain, "norm", GK_COMPUTE, m->width).data;
+    gk_view view = GK_VIEW(call, embedding, "embed_tokens", GK_COMPUTE | GK_OR_FLOAT32, GK_ANY, GK_ANY);
+    m->embedding = gk_values_in(view), m->vocab = (int32_t)view.shape[0], m->width = (int32_t)view.shape[1];
+    m->final_gain = GK_GAIN(call, final_gain, "norm", 0, m->width);
     m->head = projection_of(call, head, m, m->width, (expected[]){{"lm_head", m->vocab}, {0}});
+    m->dtype = call->dtype;
     m->inv_freq = GK_VIEW(call, inv_freq, "rotary_emb.inv_freq", GK_FLOAT32, m->head_dim / 2).data;
 
     gk_layer *layers = calloc((size_t)m->layer_count, sizeof *layers);

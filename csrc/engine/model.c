@@ -135,7 +135,7 @@ static gk_status multiply(forward *f, void *out, const gk_projection *projection
 }
 
 /* Norms the residual into `hidden`. The first call starts it from the embedding. */
-static gk_status norm(forward *f, const void *gain) {
+static gk_status norm(forward *f, gk_values gain) {
     const bool first = f->norms++ == 0;
     announce(f, first ? "embed" : "norm");
     return f->ctx->backend->norm(f->ctx, &(gk_norm_params){
@@ -154,7 +154,7 @@ static gk_status norm(forward *f, const void *gain) {
 
 /* The next norm, and the product that takes its output. */
 typedef struct {
-    const void *gain;
+    gk_values gain;
     const gk_projection *projection;
     gk_linear_kind kind;
 } consumer;
@@ -169,7 +169,7 @@ static bool can_share_norm(forward *f, const gk_projection *producer, consumer n
 }
 
 /* Rows of the product that ends a block. With `shared`, it also does the next norm, but for the division. */
-static gk_status end_block(forward *f, const gk_projection *projection, const void *x, int32_t row, const void *gain,
+static gk_status end_block(forward *f, const gk_projection *projection, const void *x, int32_t row, gk_values gain,
                            bool shared) {
     f->squares = (gk_squares){0};
     gk_linear_params p = product_of(f, projection, block_at(f, row), GK_LINEAR_RESIDUAL);

@@ -13,8 +13,8 @@ typedef struct {
 
 typedef struct {
     gk_projection qkv, o, gate_up, down;
-    const void *attention_gain, *mlp_gain;
-    const void *q_gain, *k_gain; /* or NULL */
+    gk_values attention_gain, mlp_gain;
+    gk_values q_gain, k_gain; /* or NULL */
     bool rope;
 } gk_layer;
 
@@ -26,7 +26,7 @@ typedef struct {
 
 typedef struct {
     const gk_layer *layers;
-    const void *embedding, *final_gain;
+    gk_values embedding, final_gain;
     gk_projection head;
     const float *inv_freq;
     const gk_tuned *tuned; /* host: what was measured to beat the default */

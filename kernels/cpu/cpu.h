@@ -49,4 +49,10 @@ static inline void *gk_at(const void *array, int64_t index, gk_dtype dtype) {
     return (char *)array + index * (int64_t)gk_dtype_size(dtype);
 }
 
+static inline void gk_read_values(const gk_simd *simd, float *to, gk_values from, int64_t first, int64_t count,
+                                  gk_dtype dtype) {
+    if (from.wide) dtype = GK_F32;
+    simd->widen(to, gk_at(from.data, first, dtype), count, dtype);
+}
+
 #endif

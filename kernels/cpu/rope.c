@@ -13,13 +13,13 @@ void gk_rotation_at(gk_rotation *rotation, const gk_heads *heads, int64_t positi
     }
 }
 
-void gk_rotate_head(const gk_simd *simd, float *out, const void *head, const void *gain, const gk_heads *heads,
+void gk_rotate_head(const gk_simd *simd, float *out, const void *head, gk_values gain, const gk_heads *heads,
                     const gk_rotation *rotation) {
     const int32_t dim = heads->head_dim, half = dim / 2;
     simd->widen(out, head, dim, heads->dtype);
-    if (gain) {
+    if (gain.data) {
         float wide_gain[GK_MAX_HEAD_DIM];
-        simd->widen(wide_gain, gain, dim, heads->dtype);
+        gk_read_values(simd, wide_gain, gain, 0, dim, heads->dtype);
         float inv_rms = 1 / sqrtf(simd->dot(out, out, dim) / (float)dim + heads->eps);
         for (int32_t i = 0; i < dim; i++) out[i] = out[i] * inv_rms * wide_gain[i];
     }
@@ -31,7 +31,7 @@ void gk_rotate_head(const gk_simd *simd, float *out, const void *head, const voi
     }
 }
 
-static void rotate_in_place(const gk_simd *simd, void *head, const void *gain, const gk_heads *heads,
+static void rotate_in_place(const gk_simd *simd, void *head, gk_values gain, const gk_heads *heads,
                             const gk_rotation *rotation) {
     float rotated[GK_MAX_HEAD_DIM];
     gk_rotate_head(simd, rotated, head, gain, heads, rotation);

@@ -12,7 +12,7 @@ typedef struct {
 void gk_rotation_at(gk_rotation *rotation, const gk_heads *heads, int64_t position);
 
 /* out = one q or k head in fp32, normed if `gain` is not NULL, then rotated. */
-void gk_rotate_head(const gk_simd *simd, float *out, const void *head, const void *gain, const gk_heads *heads,
+void gk_rotate_head(const gk_simd *simd, float *out, const void *head, gk_values gain, const gk_heads *heads,
                     const gk_rotation *rotation);
 
 typedef enum { GK_KEYS, GK_VALUES } gk_cache_half;

@@ -43,11 +43,26 @@ template <typename T> __device__ __forceinline__ float rounding_of(float weight)
     return static_cast<float>(static_cast<T>(weight)) - weight;
 }
 
+template <typename T> __device__ __forceinline__ float2 load2(gk_values from, int first) {
+    if (from.wide) return *reinterpret_cast<const float2 *>(static_cast<const float *>(from.data) + first);
+    return unpack2<T>(*reinterpret_cast<const uint32_t *>(static_cast<const T *>(from.data) + first));
+}
+
 // Eight elements, in one 16-byte access.
 template <typename T> __device__ __forceinline__ void load8(float (&x)[8], const T *from) {
     uint4 bits = *reinterpret_cast<const uint4 *>(from);
     float2 a = unpack2<T>(bits.x), b = unpack2<T>(bits.y), c = unpack2<T>(bits.z), d = unpack2<T>(bits.w);
     x[0] = a.x, x[1] = a.y, x[2] = b.x, x[3] = b.y, x[4] = c.x, x[5] = c.y, x[6] = d.x, x[7] = d.y;
+}
+
+__device__ __forceinline__ void load8(float (&x)[8], const float *from) {
+    float4 a = *reinterpret_cast<const float4 *>(from), b = *reinterpret_cast<const float4 *>(from + 4);
+    x[0] = a.x, x[1] = a.y, x[2] = a.z, x[3] = a.w, x[4] = b.x, x[5] = b.y, x[6] = b.z, x[7] = b.w;
+}
+
+template <typename T> __device__ __forceinline__ void load8(float (&x)[8], gk_values from, int64_t first) {
+    if (from.wide) return load8(x, static_cast<const float *>(from.data) + first);
+    load8(x, static_cast<const T *>(from.data) + first);
 }
 
 template <typename T> __device__ __forceinline__ void store8(T *to, const float (&x)[8]) {

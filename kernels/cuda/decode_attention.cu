@@ -85,7 +85,7 @@ __device__ __forceinline__ void prepare_inputs(char *tile, T *fresh, const gk_de
         if (first == 0) wait_previous_kernel(), release_next_kernel();
         Slice x;
         if (valid) x.load(from);
-        if (h.q_gain || h.k_gain) x.norm(!valid || is_v ? nullptr : is_q ? h.q_gain : h.k_gain, h.eps);
+        if (h.q_gain.data || h.k_gain.data) x.norm(!valid || is_v ? gk_values{} : is_q ? h.q_gain : h.k_gain, h.eps);
         if (h.inv_freq && !is_v) rotation.apply(x);
         if (!is_q) {
             x.store(fresh + is_v * D);

@@ -8,11 +8,6 @@ namespace {
 
 constexpr int MOST_THREADS = 1024;
 
-__device__ __forceinline__ void load_floats(float (&x)[8], const float *from) {
-    float4 a = *reinterpret_cast<const float4 *>(from), b = *reinterpret_cast<const float4 *>(from + 4);
-    x[0] = a.x, x[1] = a.y, x[2] = a.z, x[3] = a.w, x[4] = b.x, x[5] = b.y, x[6] = b.z, x[7] = b.w;
-}
-
 __device__ __forceinline__ void store_floats(float *to, const float (&x)[8]) {
     *reinterpret_cast<float4 *>(to) = make_float4(x[0], x[1], x[2], x[3]);
     *reinterpret_cast<float4 *>(to + 4) = make_float4(x[4], x[5], x[6], x[7]);
@@ -21,10 +16,9 @@ __device__ __forceinline__ void store_floats(float *to, const float (&x)[8]) {
 template <typename T> __global__ void __launch_bounds__(MOST_THREADS) norm_kernel(const gk_norm_params p) {
     const int64_t row = static_cast<int64_t>(blockIdx.x) * p.width;
     const int first = threadIdx.x * 8, step = blockDim.x * 8;
-    const T *gains = static_cast<const T *>(p.gain);
     float x[8], gain[8], squares = 0;
     release_next_kernel();
-    if (first < p.width) load8(gain, gains + first);
+    if (first < p.width) load8<T>(gain, p.gain, first);
     wait_previous_kernel();
     const int64_t token = p.tokens ? p.tokens[blockIdx.x * p.token_stride] : 0;
 
@@ -32,17 +26,17 @@ template <typename T> __global__ void __launch_bounds__(MOST_THREADS) norm_kerne
     for (int i = first + (p.width - 1) / step * step; i >= 0; i -= step) {
         if (i >= p.width) continue;
         if (p.tokens) {
-            load8(x, static_cast<const T *>(p.table) + token * p.width + i);
+            load8<T>(x, p.table, token * p.width + i);
             store_floats(p.residual + row + i, x);
         } else {
-            load_floats(x, p.residual + row + i);
+            load8(x, p.residual + row + i);
         }
 #pragma unroll
         for (int j = 0; j < 8; j++) squares += x[j] * x[j];
     }
     float scale = rsqrtf(block_reduce(squares, 0.0F, Sum{}) / static_cast<float>(p.width) + p.eps);
     for (int i = first; i < p.width; i += step) {
-        if (i != first) load_floats(x, p.residual + row + i), load8(gain, gains + i);
+        if (i != first) load8(x, p.residual + row + i), load8<T>(gain, p.gain, i);
 #pragma unroll
         for (int j = 0; j < 8; j++) x[j] = x[j] * scale * gain[j];
         store8(static_cast<T *>(p.out) + row + i, x);

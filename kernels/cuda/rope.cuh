@@ -23,14 +23,14 @@ template <typename T, int D> struct HeadSlice {
     }
 
     // The whole warp must call this; a head with no gain stays as it is.
-    __device__ __forceinline__ void norm(const void *gain, float eps) {
+    __device__ __forceinline__ void norm(gk_values gain, float eps) {
         float squares = 0;
 #pragma unroll
         for (int i = 0; i < 8; i++) squares += low[i] * low[i] + high[i] * high[i];
         float scale = rsqrtf(warp_reduce<LANES>(squares, Sum{}) / D + eps);
-        if (!gain) return;
+        if (!gain.data) return;
         HeadSlice gains;
-        gains.load(static_cast<const T *>(gain));
+        load8<T>(gains.low, gain, part * 8), load8<T>(gains.high, gain, D / 2 + part * 8);
 #pragma unroll
         for (int i = 0; i < 8; i++) low[i] = low[i] * scale * gains.low[i], high[i] = high[i] * scale * gains.high[i];
     }

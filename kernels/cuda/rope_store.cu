@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(THREADS) rope_store_kernel(const gk_rope_store
                    : static_cast<T *>(h.k) + token * h.k_stride + head * D;
     Slice x;
     if (valid) x.load(at);
-    x.norm(is_q ? h.q_gain : is_v ? nullptr : h.k_gain, h.eps);
+    x.norm(is_q ? h.q_gain : is_v ? gk_values{} : h.k_gain, h.eps);
     if (!valid) return;
     if (!is_v) {
         if (h.inv_freq) HeadRotation<D>(h, p.positions[token]).apply(x);

@@ -66,24 +66,21 @@ def _routed(stock: Callable[..., Any]) -> Callable[..., Any]:
     return forward
 
 
-def _norm(module: Any, x: Tensor, dtype: torch.dtype) -> Tensor:
-    return rms_norm(x.float(), x.shape[-1:], module.weight.to(dtype).float(), module.variance_epsilon)
+def _norm(module: Any, x: Tensor) -> Tensor:
+    return rms_norm(x.float(), x.shape[-1:], module.weight.float(), module.variance_epsilon)
 
 
 def _forward(layer: Any, hidden: Tensor, rotation: Rotation, layout: Any) -> Tensor:
     attention, device = layer.self_attn, hidden.device.type
     autocast = torch.is_autocast_enabled(device)
     dtype = torch.get_autocast_dtype(device) if autocast else layer.input_layernorm.weight.dtype
-    # Autocast rounds only matrices, and a rollout also the gains and the embedding. Compiled layers share one graph.
-    if not torch.compiler.is_compiling() and attention.layer_idx == 0:
-        hidden = hidden.to(dtype)
     residual = hidden.squeeze(0).float()
 
-    x = _norm(layer.input_layernorm, residual, dtype).to(dtype)
+    x = _norm(layer.input_layernorm, residual).to(dtype)
     projections = attention.q_proj, attention.k_proj, attention.v_proj
     q, k, v = (project(x).unflatten(1, (-1, attention.head_dim)) for project in projections)
     if hasattr(attention, "q_norm"):
-        q, k = _norm(attention.q_norm, q, dtype), _norm(attention.k_norm, k, dtype)
+        q, k = _norm(attention.q_norm, q), _norm(attention.k_norm, k)
     if getattr(attention, "use_rope", True):
         both = torch.cat([q, k], 1).float()
         both = torch.addcmul(both * rotation[0], both.roll(attention.head_dim // 2, -1), rotation[1])
@@ -91,7 +88,7 @@ def _forward(layer: Any, hidden: Tensor, rotation: Rotation, layout: Any) -> Ten
     attended = attend(layout, q.to(v.dtype), k.to(v.dtype), v, attention.scaling)
     residual = _add_projection(residual, attention.o_proj, attended.flatten(1))
 
-    x, mlp = _norm(layer.post_attention_layernorm, residual, dtype).to(dtype), layer.mlp
+    x, mlp = _norm(layer.post_attention_layernorm, residual).to(dtype), layer.mlp
     return _add_projection(residual, mlp.down_proj, mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x)).unsqueeze(0)
 
 

@@ -34,14 +34,14 @@ def step_costs(
     The embedding does the first norm, `norms` others are ops of their own, and the products before the rest do theirs.
     With `head_sums`, the head sums its tiles of logits, and a plain draw reads those sums and one tile.
     """
-    rows, size = len(prompt_lengths) * n, weights.embedding.itemsize
+    rows, size = len(prompt_lengths) * n, weights.dtype.itemsize
     vocab, width = len(weights.head.matrices[0].weight), weights.embedding.shape[1]
     residual, hidden = rows * width * _FP32, rows * width * size
     attention = _attention(weights, prompt_lengths, n, own)
     gain = weights.final_gain.nbytes
 
     costs: dict[str, Cost] = defaultdict(Cost)
-    costs["embed"] = Cost(hidden + gain, residual + hidden, 4 * rows * width)
+    costs["embed"] = Cost(rows * weights.embedding[0].nbytes + gain, residual + hidden, 4 * rows * width)
     costs["norm"] = Cost(norms * gain, norms * (residual + hidden), norms * 4 * rows * width)
     fused = max(0, len(weights.layers) - norms / 2)
     costs["o"] = costs["down"] = Cost(fused * gain, fused * hidden)
@@ -74,7 +74,7 @@ def _product(projection: Projection, rows: int, output_size: float) -> Cost:
 
 
 def _attention(weights: Weights, prompt_lengths: Sequence[int], n: int, own: float) -> Cost:
-    head = weights.head_dim * weights.embedding.itemsize
+    head = weights.head_dim * weights.dtype.itemsize
     key, rows = 2 * weights.kv_heads * head, len(prompt_lengths) * n
     shared = [length - 1 for length in prompt_lengths]  # a prompt's last token is each row's first own key
     group = weights.q_heads // weights.kv_heads

@@ -96,7 +96,7 @@ class DecodeProfiler:
         self._whole = min(seconds_of(self._rollout, device) for _ in range(repeats))
         self._first = min(seconds_of(partial(self._rollout, max_new_tokens=1), device) for _ in range(repeats))
         self._energy = energy_of(self._rollout, device)
-        self._dtype = read_weights(self._decoder, None).embedding.dtype
+        self._dtype = read_weights(self._decoder, None).dtype
         self._ceilings = measure_ceilings(device, self._dtype)
 
     def finish(self) -> Decode:

@@ -50,6 +50,11 @@ class Weights(NamedTuple):
     rope_scale: float
     attention_scale: float
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the matrices and the KV cache. The gains and the embedding may be fp32 instead."""
+        return self.head.matrices[0].weight.dtype
+
 
 @torch.no_grad()
 def read_weights(decoder: Any, dtype: torch.dtype | None) -> Weights:
@@ -65,7 +70,7 @@ def read_weights(decoder: Any, dtype: torch.dtype | None) -> Weights:
     read = reader.layers(layers)
     q, k, _ = read[0].qkv.matrices
     weights = Weights(
-        embedding=reader.tensor(embedding.weight, "embed_tokens"),
+        embedding=reader.values(embedding.weight, "embed_tokens"),
         layers=read,
         final_gain=reader.gains({"": body}, "norm")[0],
         head=reader.projections({"": decoder}, "lm_head")[0],
@@ -78,7 +83,7 @@ def read_weights(decoder: Any, dtype: torch.dtype | None) -> Weights:
         attention_scale=attention.scaling,
     )
     if reader.staged:
-        torch._foreach_copy_(list(reader.staged.values()), list(reader.staged))
+        torch._foreach_copy_(list(reader.staged.values()), [source for source, _ in reader.staged])
     return weights
 
 
@@ -99,21 +104,26 @@ class _Reader:
 
     def __init__(self, family: str, device: torch.device, dtype: torch.dtype, eps: float) -> None:
         self.family, self.device, self.dtype, self.eps = family, device, dtype, eps
-        self.staged: dict[torch.Tensor, torch.Tensor] = {}  # by identity, so a tied head is staged once
+        # By identity, so that a tied head is staged once.
+        self.staged: dict[tuple[torch.Tensor, torch.dtype], torch.Tensor] = {}
 
-    def tensor(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
-        if type(tensor) is not torch.nn.Parameter or tensor.dtype != self.dtype or tensor.device != self.device:
+    def values(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
+        """What is not a matrix stays in fp32, as under a trainer's autocast."""
+        return self.tensor(tensor, name, torch.float32 if tensor.dtype == torch.float32 else self.dtype)
+
+    def tensor(self, tensor: torch.Tensor, name: str, dtype: torch.dtype) -> torch.Tensor:
+        if type(tensor) is not torch.nn.Parameter or tensor.dtype != dtype or tensor.device != self.device:
             check_tensor(tensor, name)
             if tensor.device != self.device:
                 raise UnsupportedError(
                     f"model: {name} is on {tensor.device} and embed_tokens on {self.device}: use one device"
                 )
-        if tensor.dtype == self.dtype and tensor.is_contiguous() and (tensor.data_ptr() % 16 == 0 or tensor.is_cpu):
+        if tensor.dtype == dtype and tensor.is_contiguous() and (tensor.data_ptr() % 16 == 0 or tensor.is_cpu):
             return tensor.detach()  # which keeps the memory, should the parameter's `data` be replaced meanwhile
-        copy = self.staged.get(tensor)
+        copy = self.staged.get((tensor, dtype))
         if copy is None:
-            copy = torch.empty_like(tensor, dtype=self.dtype, memory_format=torch.contiguous_format)
-            self.staged[tensor] = copy
+            copy = torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
+            self.staged[tensor, dtype] = copy
         return copy
 
     def gains(self, parents: dict[str, Any], name: str) -> list[torch.Tensor]:
@@ -125,7 +135,7 @@ class _Reader:
                 raise UnsupportedError(
                     f"model: {prefix}{name} has an epsilon other than the config's, which is not supported"
                 )
-            gains.append(self.tensor(member(norm, "weight"), prefix + name))
+            gains.append(self.values(member(norm, "weight"), prefix + name))
         return gains
 
     def projections(self, parents: dict[str, Any], *names: str) -> list[Projection]:
@@ -138,8 +148,8 @@ class _Reader:
         ):
             matrices = []
             for name, part, adapter in zip(names, parts, adapters, strict=True):
-                bias = None if part.bias is None else self.tensor(part.bias, prefix + name)
-                matrices.append(Matrix(self.tensor(part.weight, prefix + name), bias, adapter))
+                bias = None if part.bias is None else self.tensor(part.bias, prefix + name, self.dtype)
+                matrices.append(Matrix(self.tensor(part.weight, prefix + name, self.dtype), bias, adapter))
             projections.append(Projection(tuple(matrices), lowering))
         return projections
 
