@@ -285,5 +285,9 @@ def _evaluate(state: _State, step: int) -> dict[str, float]:
 
 def _compile_layers(model: Any) -> None:
     """The layers share one compiled graph, which serves every length."""
+    options: dict[str, Any] = {
+        "emulate_precision_casts": True,  # round where eager layers and a rollout do
+        "triton.mix_order_reduction": False,  # it would compile again when a pass crosses a size threshold
+    }
     for layer in layers_of(find_decoder(model)):
-        layer.compile(dynamic=True)
+        layer.compile(dynamic=True, options=options)
