@@ -1,8 +1,9 @@
-"""Does the loop learn, and as well on our rollouts as on Hugging Face's?
+"""Does the loop learn, and as well on our kernels as on Hugging Face's code?
 
 A small Qwen2-shaped model is taught the built-in sums by supervised steps until it samples the right
-answer about a third of the time. From that one start, `grpo.train` runs twice: with `grpokern.generate`,
-and with `model.generate` in its place. Nothing is downloaded.
+answer about a third of the time. From that one start, `grpo.train` runs twice: with `grpokern.generate` and
+`score`, and with `model.generate` and the model's forward pass in their place. Each run logs its own log-prob gap.
+Nothing is downloaded.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from transformers import Qwen2Config, Qwen2ForCausalLM, Qwen2Tokenizer
 
 from grpokern import _arithmetic, grpo
 from harness import record
+from stock import hf_logprobs
 
 START_ACCURACY = 0.3
 MAX_NEW_TOKENS = 5  # three digits, the EOS and one to spare
@@ -98,6 +100,14 @@ def stock_generate(
     )
 
 
+def stock_score(model: Any, prompts: list[list[int]], completions: list[list[int]], **_: Any) -> SimpleNamespace:
+    tokens = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, completions)), batch_first=True, padding_value=-1)
+    ids = torch.cat([torch.tensor(prompts), tokens.clamp(min=0)], 1).to(model.device)
+    mask = (tokens >= 0).to(model.device)
+    logprobs = hf_logprobs(model, ids, tokens.shape[1]) * mask
+    return SimpleNamespace(logprobs=logprobs, mask=mask, entropy=torch.zeros_like(logprobs))
+
+
 def run(name: str, config: grpo.Config) -> dict[str, float]:
     folder = grpo.train(config)
     before, after = map(json.loads, (folder / "eval.jsonl").read_text().splitlines())
@@ -134,9 +144,9 @@ def main() -> None:
             eval_problems=1000,
             device=args.device,
         )
-        ours = run("grpokern rollouts", replace(config, out=f"{scratch}/ours"))
-        with mock.patch.object(grpo, "generate", stock_generate):
-            stock = run("stock rollouts", replace(config, out=f"{scratch}/stock"))
+        ours = run("grpokern", replace(config, out=f"{scratch}/ours"))
+        with mock.patch.multiple(grpo, generate=stock_generate, score=stock_score):
+            stock = run("stock", replace(config, out=f"{scratch}/stock"))
     difference, margin = ours["reward"] - stock["reward"], math.hypot(ours["reward_stderr"], stock["reward_stderr"])
     record(way="ours - stock", after=difference, margin_95=1.96 * margin)
 

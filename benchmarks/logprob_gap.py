@@ -3,11 +3,13 @@
 Ours: `grpokern.generate` against `grpokern.score`. Stock: cached `model.generate` against the model's
 forward pass. Each side is scored on its own samples of the same prompts, at temperature 1. Two passes
 that round alike have a small gap however wrong both are, so the error of each against fp32 is given too.
+
+A run's fp32 weights start as copies of bf16 ones. Training then fills their low bits, as random bits do here.
 """
 
 import argparse
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +19,7 @@ from transformers import GenerationConfig
 
 import grpokern
 from grpokern._loading import load_model
+from grpokern.grpo import _compile_layers
 from harness import record
 from shapes import SHAPES, build
 
@@ -38,9 +41,18 @@ def forward(model: Any, sequences: Tensor, length: int) -> Tensor:
 
 
 def ours(model: Any, prompts: Tensor, n: int, length: int) -> Sampled:
-    out = grpokern.generate(model, prompts.tolist(), n=n, max_new_tokens=length, eos_token_id=[], progress=False)
+    options: dict[str, Any] = {"eos_token_id": [], "dtype": torch.bfloat16, "progress": False}
+    out = grpokern.generate(model, prompts.tolist(), n=n, max_new_tokens=length, **options)
     sequences = torch.cat([torch.tensor(out.prompt_ids), torch.tensor(out.completion_ids)], 1).to(model.device)
     return Sampled(sequences, out.logprobs, grpokern.score(model, out.prompt_ids, out.completion_ids).logprobs)
+
+
+def compiled(model: Any, prompts: Tensor, n: int, length: int) -> Sampled:
+    model = copy.deepcopy(model)
+    _compile_layers(model)
+    with torch.enable_grad():  # or the compiler would fuse, and so round, unlike in training
+        sequences, rollout, training = ours(model, prompts, n, length)
+    return Sampled(sequences, rollout, training.detach())
 
 
 def stock(model: Any, prompts: Tensor, n: int, length: int) -> Sampled:
@@ -60,6 +72,19 @@ def stock(model: Any, prompts: Tensor, n: int, length: int) -> Sampled:
     return Sampled(sequences, rollout, forward(model, sequences, length))
 
 
+def policies(model: Any, precise: Any) -> Iterator[tuple[str, Any]]:
+    """`precise` is an fp32 copy of `model`, and always holds the values of the policy just yielded."""
+    yield "bf16", model
+    yield "fp32 copies of bf16", precise
+    for parameter in precise.parameters():
+        bits = parameter.view(torch.int32)
+        bits |= torch.randint_like(bits, 1 << 16)
+    yield "fp32 with all bits in use", precise
+
+
+WAYS = {"ours": ours, "compiled": compiled, "stock": stock}
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -71,6 +96,7 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=8)
     parser.add_argument("--prompt-length", type=int, default=128)
     parser.add_argument("--new-tokens", type=int, default=128)
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS), help="compiled is ours, with --compile")
     args = parser.parse_args()
 
     torch.manual_seed(0)
@@ -84,10 +110,10 @@ def main() -> None:
     prompts = torch.cat([torch.tensor(seeds), torch.tensor(out.completion_ids)], 1).to(model.device)
 
     precise = copy.deepcopy(model).float()
-    for setting, policy in ("bf16 weights", model), ("fp32 weights under bf16 autocast", precise):
-        for name, method in ("ours", ours), ("stock", stock):
+    for setting, policy in policies(model, precise):
+        for name in args.ways:
             with torch.autocast(model.device.type, torch.bfloat16, enabled=policy is precise):
-                sequences, rollout, training = method(policy, prompts, args.samples, args.new_tokens)
+                sequences, rollout, training = WAYS[name](policy, prompts, args.samples, args.new_tokens)
             gap, exact = (training - rollout).abs(), forward(precise, sequences, args.new_tokens)
             record(
                 model=Path(args.model).name,

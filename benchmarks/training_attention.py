@@ -74,7 +74,7 @@ def measure(attention: Attention, tensors: list[Tensor]) -> tuple[float, float]:
     """Milliseconds for the forward pass, and for both."""
     q, k, v = (x.requires_grad_() for x in tensors)
     d_out = torch.randn_like(q)
-    median = partial(do_bench, warmup=20, rep=150, return_mode="median")
+    median = partial(do_bench, warmup=100, rep=500, return_mode="median")
     return median(lambda: attention(q, k, v)), median(lambda: torch.autograd.grad(attention(q, k, v), tensors, d_out))
 
 
