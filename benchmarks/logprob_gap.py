@@ -103,6 +103,8 @@ def main() -> None:
     model: Any = (
         build(args.model) if args.model in SHAPES else load_model(args.model, dtype=torch.bfloat16, device=args.device)
     )
+    for parameter in model.parameters():  # without a GPU, a shape is built in fp32
+        parameter.data = parameter.data.bfloat16()
     model.generation_config = GenerationConfig()  # no EOS, and none of the checkpoint's sampling defaults
     # Each prompt is the model's own continuation of one token: text that it finds likely, with no tokenizer.
     seeds = torch.randint(model.config.vocab_size, (args.prompts, 1)).tolist()

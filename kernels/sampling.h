@@ -76,8 +76,11 @@ GK_RULE float gk_nats_at(uint32_t depth) { return (float)depth * 0x1p-26F; }
 
 GK_RULE uint32_t gk_min_p_depth(const gk_sampling *s) { return s->min_p > 0 ? gk_depth(-logf(s->min_p)) : UINT32_MAX; }
 
-/* A sum of exp(-nats) in fixed point, where the order of further sums doesn't matter and a long tail isn't lost. */
-GK_RULE uint64_t gk_mass(float weight) { return (uint64_t)(weight * 0x1p40F); }
+/* A sum of exp(-nats) in fixed point, where the order of further sums doesn't matter and a long tail isn't lost.
+ * That of a whole vocabulary stays below 2^64. */
+GK_RULE uint64_t gk_mass(int32_t vocab, float weight) {
+    return (uint64_t)(weight * (vocab < 1 << 24 ? 0x1p40F : 0x1p33F));
+}
 
 /* Top-p keeps a token if those above it weigh less than this. */
 GK_RULE uint64_t gk_nucleus(const gk_sampling *s, uint64_t total) {

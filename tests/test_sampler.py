@@ -210,3 +210,9 @@ def test_a_vocabulary_whose_sums_outgrow_shared_memory(gpu, vocab, options):
     (ours, logprobs), (theirs, _) = (draw(fixed_model(t, logits)[0], 8, 4, **options) for t in (gpu, cpu))
     assert (ours == theirs).float().mean() > 0.9
     torch.testing.assert_close(logprobs.double(), logits.double().log_softmax(-1)[ours], atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"top_p": 0.9}], ids=str)
+def test_the_mass_of_2_to_the_24_equal_tokens_does_not_wrap(backend, options):
+    tokens, _ = draw(fixed_model(backend, torch.zeros(2**24))[0], 8, 4, **options)
+    assert set((tokens >> 22).flatten().tolist()) == {0, 1, 2, 3}

@@ -55,7 +55,7 @@ static uint32_t select_depth(const sample_workspace *space, const scored_row *ro
         for (int32_t token = 0; token < row->vocab; token++) {
             uint64_t high = space->depths[token] >> shift;
             if (high >> DIGIT_BITS != prefix || space->depths[token] > limit) continue;
-            uint64_t weight = by == TOP_P ? gk_mass(expf(-nats_of(row, token))) : 1;
+            uint64_t weight = by == TOP_P ? gk_mass(row->vocab, expf(-nats_of(row, token))) : 1;
             histogram[high % BINS] += weight;
             total += weight;
         }
@@ -81,7 +81,8 @@ static uint32_t find_cutoff(const sample_workspace *space, const scored_row *row
 static void weigh_tiles(uint64_t *masses, const gk_simd *simd, const scored_row *row) {
     for (int64_t first = 0; first < row->vocab; first += GK_SUM_TILE) {
         int64_t count = gk_min(GK_SUM_TILE, row->vocab - first);
-        *masses++ = gk_mass((float)simd->exp_sums(row->scores + first, count, row->best, row->inv_temperature).mass);
+        *masses++ = gk_mass(row->vocab,
+                            (float)simd->exp_sums(row->scores + first, count, row->best, row->inv_temperature).mass);
     }
 }
 
@@ -99,7 +100,7 @@ static int32_t draw(const gk_simd *simd, const uint64_t *tile_masses, const scor
     int64_t count = gk_min(GK_SUM_TILE, row->vocab - first);
     const float *scores = row->scores + first, top = simd->peak(scores, count);
     uint64_t masses[GK_SUM_TILE];
-    for (int64_t i = 0; i < count; i++) masses[i] = gk_mass(expf((scores[i] - top) * row->inv_temperature));
+    for (int64_t i = 0; i < count; i++) masses[i] = gk_mass(row->vocab, expf((scores[i] - top) * row->inv_temperature));
     return first + pick(masses, count, noise.token);
 }
 

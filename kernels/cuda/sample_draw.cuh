@@ -57,7 +57,7 @@ template <int COUNT> struct Draws {
 template <int THREADS>
 __device__ __forceinline__ uint64_t mass_of(const Row<THREADS> &row, float top, float score, float count = 1) {
     if (row.p.sampling.temperature == 0) return score == top;
-    return gk_mass(count * weight_at((top - score) * row.inv_temperature));
+    return gk_mass(row.p.vocab, count * weight_at((top - score) * row.inv_temperature));
 }
 
 // Makes the draws numbered from `first_draw` on, a warp for each. The result is in shared memory.

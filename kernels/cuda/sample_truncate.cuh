@@ -73,7 +73,8 @@ __device__ __forceinline__ uint32_t select_depth(const Row<THREADS> &row, Histog
 #pragma unroll
             for (float score : values.x) {
                 const uint32_t past = row.depth(score) - prefix; // wraps for a token above the prefix
-                if (past <= span) histogram.add(past >> shift, by_mass ? gk_mass(weight_at(row.nats(score))) : 1);
+                if (past <= span)
+                    histogram.add(past >> shift, by_mass ? gk_mass(row.p.vocab, weight_at(row.nats(score))) : 1);
             }
         });
         const Reach found =
@@ -84,7 +85,7 @@ __device__ __forceinline__ uint32_t select_depth(const Row<THREADS> &row, Histog
 
         // If no token of the bin is light enough to be spared, further digits would keep the same ones.
         const uint32_t edge = min(prefix | ((1U << shift) - 1), limit);
-        const uint64_t lightest = by_mass ? gk_mass(BELOW_ROUNDING * weight_at(gk_nats_at(edge))) : 1;
+        const uint64_t lightest = by_mass ? gk_mass(row.p.vocab, BELOW_ROUNDING * weight_at(gk_nats_at(edge))) : 1;
         if (shift == 0 || found.spare < lightest) return edge;
     }
 }
@@ -115,7 +116,7 @@ __device__ __forceinline__ int first_kept(Row<THREADS> &row, const Draws<GK_PROP
             }
         }
 #pragma unroll
-        for (int i = 0; i < GK_PROPOSALS; i++) above[i] += gk_mass(part[i]);
+        for (int i = 0; i < GK_PROPOSALS; i++) above[i] += gk_mass(row.p.vocab, part[i]);
     });
     const unsigned lane = threadIdx.x % WARP;
 #pragma unroll
