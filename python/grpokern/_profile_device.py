@@ -37,12 +37,12 @@ def seconds_of(work: Callable[[], object], device: torch.device) -> float:
 def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
     gpu = device.type == "cuda"
 
-    def best(work: Callable[[], object]) -> float:
-        calls = 10 if gpu else 1  # enough to hide the wait at the end
+    def best(work: Callable[[], object], gpu_calls: int = 10) -> float:
+        calls = gpu_calls if gpu else 1  # enough to hide the wait at the end
         return min(seconds_of(lambda: [work() for _ in range(calls)], device) for _ in range(3)) / calls
 
     source, target = torch.ones((2, 1 << 27 if gpu else 1 << 25), device=device)  # far larger than the caches
-    copy = 2 * source.nbytes / best(lambda: target.copy_(source))
+    copy = 2 * source.nbytes / best(lambda: target.copy_(source), 100)
     side = 8192 if gpu else 1024
     a, b, out = torch.randn((3, side, side), dtype=dtype if gpu else torch.float32, device=device)
     multiply = 2 * side**3 / best(lambda: torch.mm(a, b.T, out=out))
