@@ -75,7 +75,7 @@ __attribute__((format(printf, 3, 4))) gk_status gk_fail(gk_context *ctx, gk_stat
 
 /* ---- Dense layers ---- */
 
-/* Weights that no tensor core reads, and that autocast therefore leaves in fp32: gains and the embedding. */
+/* Values that no tensor core reads, and that autocast therefore leaves in fp32, such as gains and the embedding. */
 typedef struct {
     const void *data;
     bool wide; /* they are fp32, whatever the op's dtype */
@@ -279,6 +279,23 @@ typedef struct {
 
 /* ---- DualKV attention ---- */
 
+typedef struct {
+    void *out; /* [tokens, heads, head_dim], dense. It may be `in` */
+    gk_values in;
+    int64_t token_stride, head_stride; /* of `in` */
+    int32_t heads;
+} gk_rotated;
+
+/* RoPE before it: out[i] = in[i] cosines[i] + in[j] sines[i], where j is i's place in the head's other half.
+ * `transposed` takes sines[j], which gives the gradient. */
+typedef struct {
+    gk_rotated q, k;
+    const float *cosines, *sines; /* [tokens, head_dim] */
+    int32_t tokens, head_dim;
+    gk_dtype dtype;
+    bool transposed;
+} gk_rotate_params;
+
 /* Segments are in depth-first order and may be empty. Key j of a segment is seen by the queries
  * j <= i < subtree_end. */
 typedef struct {
@@ -381,6 +398,7 @@ typedef struct gk_backend {
     gk_status (*decode_attention)(gk_context *ctx, const gk_decode_attention_params *p);
     gk_status (*sample)(gk_context *ctx, const gk_sample_params *p);
     gk_status (*dualkv_plan)(gk_context *ctx, gk_dualkv_plan *plan, const gk_dualkv_shape *shape);
+    gk_status (*rotate)(gk_context *ctx, const gk_rotate_params *p);
     gk_status (*dualkv_forward)(gk_context *ctx, const gk_dualkv_params *p);
     gk_status (*dualkv_backward)(gk_context *ctx, const gk_dualkv_params *p);
     gk_status (*logprob_forward)(gk_context *ctx, const gk_logprob_params *p);

@@ -5,11 +5,22 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 import grpokern
 from grpokern import _head, _hf_layer
 from models import FAMILIES, VOCAB, hf_logprobs, random_prompts, tiny_model
+
+
+class Watcher(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_dispatch__(self, op, _types, args=(), kwargs=None):
+        self.ops.append(op)
+        return op(*args, **kwargs or {})
 
 
 def rows_of(*groups):
@@ -163,6 +174,31 @@ def test_tensors_and_arrays_are_read_as_ids():
     for form in torch.Tensor.int, torch.Tensor.numpy, list:
         logprobs = grpokern.score(model, form(prompts), form(completions)).logprobs
         torch.testing.assert_close(logprobs.flatten(), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("case", ["one has no bias", "one is frozen", "one matrix twice", "too wide to join"])
+def test_q_k_and_v_that_differ(case, monkeypatch):
+    model = tiny_model("qwen2")
+    attention = model.model.layers[1].self_attn
+    if case == "one has no bias":
+        attention.k_proj.bias = None
+    elif case == "one is frozen":
+        attention.k_proj.requires_grad_(False)
+    elif case == "one matrix twice":
+        attention.v_proj.weight = attention.k_proj.weight
+    else:
+        monkeypatch.setattr(_hf_layer, "_MOST_JOINED", 0)
+    assert_matches_stock(model, ragged())
+
+
+def test_a_checkpointed_pass_may_be_watched_in_forward_alone():
+    model, rows = tiny_model("qwen2").train(), ragged()
+    expected = gradients(model, loss_of(stock(model, *rows)))
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    with Watcher() as watcher:
+        loss = loss_of(ours(model, *rows))
+    assert watcher.ops.count(torch.ops.grpokern.dualkv_forward.default) == len(model.model.layers)
+    assert_same_gradients(gradients(model, loss), expected)
 
 
 def test_head_with_a_bias():

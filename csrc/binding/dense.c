@@ -1,5 +1,37 @@
-/* The training head's ops. */
+/* The ops of `score` around its attention: RoPE and the head. */
 #include "binding.h"
+
+static gk_rotated rotated_of(gk_call *call, const gk_rotate_params *p, PyObject *out, PyObject *in, const char *name) {
+    gk_view to = GK_VIEW(call, out, name, GK_COMPUTE | GK_WRITTEN, p->tokens, GK_ANY, p->head_dim);
+    gk_view from =
+        GK_VIEW(call, in, name, GK_COMPUTE | GK_OR_FLOAT32 | GK_STRIDED, p->tokens, to.shape[1], p->head_dim);
+    return (gk_rotated){to.data, gk_values_in(from), from.strides[0], from.strides[1], (int32_t)to.shape[1]};
+}
+
+static PyObject *rotate(PyObject *module, PyObject *args) {
+    PyObject *q_out, *k_out, *q, *k, *cosines, *sines, *queue;
+    int transposed;
+    if (!PyArg_ParseTuple(args, "OOOOOOpO:rotate", &q_out, &k_out, &q, &k, &cosines, &sines, &transposed, &queue)) {
+        return NULL;
+    }
+    gk_call call = gk_call_begin(module);
+    gk_view view = GK_VIEW(&call, cosines, "cosines", GK_FLOAT32, GK_ANY, 1, GK_ANY);
+    gk_rotate_params p = {.cosines = view.data,
+                          .tokens = (int32_t)view.shape[0],
+                          .head_dim = (int32_t)view.shape[2],
+                          .transposed = transposed};
+    p.sines = GK_VIEW(&call, sines, "sines", GK_FLOAT32, p.tokens, 1, p.head_dim).data;
+    p.q = rotated_of(&call, &p, q_out, q, "q");
+    p.k = rotated_of(&call, &p, k_out, k, "k");
+    p.dtype = call.dtype;
+    if (((uintptr_t)p.cosines | (uintptr_t)p.sines) % GK_CUDA_ALIGN != 0)
+        gk_call_fail(&call, PyExc_ValueError, "the tables are not aligned");
+    if (gk_call_open(&call, queue) && p.tokens > 0) {
+        gk_check_heads(&call, p.q.heads, p.k.heads, p.head_dim);
+        GK_RUN(&call, call.ctx.backend->rotate(&call.ctx, &p));
+    }
+    return gk_call_end(&call, Py_NewRef(Py_None));
+}
 
 static PyObject *logprob_forward(PyObject *module, PyObject *args) {
     PyObject *logprob, *entropy, *lse, *logits, *targets, *queue;
@@ -45,6 +77,8 @@ static PyObject *logprob_backward(PyObject *module, PyObject *args) {
 }
 
 static PyMethodDef functions[] = {
+    {"rotate", rotate, METH_VARARGS,
+     "rotate(q_out, k_out, q, k, cosines, sines, transposed, queue, /)\n--\n\nRoPE, or its gradient."},
     {"logprob_forward", logprob_forward, METH_VARARGS,
      "logprob_forward(logprob, entropy, lse, logits, targets, inv_temperature, queue, /)\n--\n\n"
      "Each row's log-prob of its target, entropy and log-sum-exp."},

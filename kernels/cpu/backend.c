@@ -84,6 +84,7 @@ const gk_backend *gk_cpu_backend(void) {
         .decode_attention = gk_cpu_decode_attention,
         .sample = gk_cpu_sample,
         .dualkv_plan = gk_cpu_dualkv_plan,
+        .rotate = gk_cpu_rotate,
         .dualkv_forward = gk_cpu_dualkv_forward,
         .dualkv_backward = gk_cpu_dualkv_backward,
         .logprob_forward = gk_cpu_logprob_forward,

@@ -51,6 +51,17 @@ class DualKVPlan:
         /,
     ) -> None: ...
 
+def rotate(
+    q_out: Tensor,
+    k_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    cosines: Tensor,
+    sines: Tensor,
+    transposed: bool,
+    queue: Queue,
+    /,
+) -> None: ...
 def logprob_forward(
     logprob: Tensor,
     entropy: Tensor | None,

@@ -9,7 +9,9 @@ import torch
 def queue_of(device: torch.device) -> tuple[int, int]:
     """The extension's `queue` argument: torch's current stream and its thread count."""
     if device.type == "cuda":
-        return torch.cuda.current_stream(device.index).cuda_stream, 1
+        return torch._C._cuda_getCurrentRawStream(
+            -1 if device.index is None else device.index
+        ), 1  # makes no Stream object
     return 0, torch.get_num_threads()
 
 

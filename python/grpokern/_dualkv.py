@@ -6,7 +6,7 @@ live as long as that tensor's storage, which autograd keeps until the backward p
 
 import operator
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -138,13 +138,46 @@ def _backward(
     return dq, dk, dv
 
 
+def _is_unwatched(*tensors: Tensor) -> bool:
+    """Whether the dispatcher has nothing to do but call us. It would take a third of a call's host time."""
+    return (
+        not torch.compiler.is_compiling()
+        and all(type(x) is Tensor and not x.is_meta for x in tensors)
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._is_tracing()
+    )
+
+
+def run_forward(
+    q: Tensor, k: Tensor, v: Tensor, table: Tensor, scale: float | None, deterministic: bool
+) -> tuple[Tensor, ...]:
+    """The output and its log-sum-exps, from inside an autograd node."""
+    if _is_unwatched(q, k, v):
+        return _forward(q, k, v, table, scale, deterministic)
+    with torch._C._AutoDispatchBelowAutograd():
+        return _forward_op(q, k, v, table, scale, deterministic)
+
+
+def run_backward(
+    saved: Sequence[Tensor], d_out: Tensor, scale: float | None, deterministic: bool
+) -> tuple[Tensor, ...]:
+    """dq, dk and dv. `saved` is q, k, v, the two results of `run_forward`, and the table."""
+    if torch.is_grad_enabled():
+        raise RuntimeError("dualkv_attention has no second derivative: create_graph must be False")
+    q, k, v, out, lse, table = saved
+    backward = _backward if _is_unwatched(q, k, v, d_out) else _backward_op
+    return backward(
+        q, k, v, out, lse, d_out, table, scale, deterministic or torch.are_deterministic_algorithms_enabled()
+    )
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, table: Tensor, scale: float | None, deterministic: bool
     ) -> tuple[Tensor, Tensor]:
-        with torch._C._AutoDispatchBelowAutograd():
-            out, lse = _forward_op(q, k, v, table, scale, deterministic)
+        out, lse = run_forward(q, k, v, table, scale, deterministic)
         ctx.scale, ctx.deterministic = scale, deterministic
         ctx.save_for_backward(q, k, v, out, lse, table)
         ctx.mark_non_differentiable(lse)
@@ -153,13 +186,9 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("dualkv_attention has no second derivative: create_graph must be False")
         if gradients[0] is None:
             return (None,) * 6
-        *saved, table = ctx.saved_tensors
-        deterministic = ctx.deterministic or torch.are_deterministic_algorithms_enabled()
-        return *_backward_op(*saved, gradients[0], table, ctx.scale, deterministic), None, None, None
+        return *run_backward(ctx.saved_tensors, gradients[0], ctx.scale, ctx.deterministic), None, None, None
 
 
 def _define(name: str, kernel: Callable[..., object], fake: Callable[..., object]) -> Callable[..., tuple[Tensor, ...]]:
@@ -202,4 +231,5 @@ def dualkv_attention(
     if q.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(q.device.type):
         dtype = torch.get_autocast_dtype(q.device.type)
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
-    return _forward_op(q, k, v, layout._table, scale, deterministic)[0]
+    attention: Callable[..., tuple[Tensor, ...]] = _Attention.apply if _is_unwatched(q, k, v) else _forward_op
+    return attention(q, k, v, layout._table, scale, deterministic)[0]

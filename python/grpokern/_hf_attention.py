@@ -18,13 +18,12 @@ from grpokern._dualkv import Layout, dualkv_attention
 from grpokern._model import layers_of, unwrap
 
 
-def attend(layout: Layout, q: Tensor, k: Tensor, v: Tensor, scaling: float | None) -> Tensor:
+def check_dtype(v: Tensor) -> None:
     if v.is_cuda and v.dtype == torch.float32:
         raise UnsupportedError(
             "model: its weights are float32, and attention on a GPU takes bfloat16 or float16. "
             'Call score() under torch.autocast("cuda", torch.bfloat16)'
         )
-    return dualkv_attention(q, k, v, layout, scale=scaling)
 
 
 class _Router(AttentionInterface):
@@ -43,7 +42,8 @@ class _Router(AttentionInterface):
                 return configured(module, *args, **kwargs)
             # From [1, heads, tokens, head_dim]. squeeze, unlike indexing, has a backward that copies nothing.
             q, k, v = (x.squeeze(0).transpose(0, 1) for x in args[:3])
-            return attend(grpokern_layout, q, k, v, kwargs.get("scaling")).unsqueeze(0), None
+            check_dtype(v)
+            return dualkv_attention(q, k, v, grpokern_layout, scale=kwargs.get("scaling")).unsqueeze(0), None
 
         return attention
 

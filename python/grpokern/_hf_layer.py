@@ -1,24 +1,26 @@
-"""A decoder layer's forward pass over packed tokens, in about half of HF's launches.
+"""A decoder layer's forward pass over packed tokens, in far fewer launches than HF's.
 
 An eager update is bound by the host, mostly in HF's RMSNorm and RoPE. This does the same maths with torch's fused
-norm and one rotation for q and k, and calls the model's own projections, so adapters act as usual. Like the rollout
+norm and our rotation, and calls any projection that is more than a matrix, so adapters act as usual. Like the rollout
 engine it keeps the residual, what is added to it, and RoPE in fp32, which narrows the gap between their log-probs.
 
 As in _hf_attention, the choice travels with the call as a keyword, and other calls run the stock forward.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import rms_norm
+from torch.nn.functional import linear, rms_norm
 
-from grpokern._hf_attention import attend
+from grpokern._dualkv import dualkv_attention
+from grpokern._hf_attention import check_dtype
 from grpokern._model import FAMILIES, is_altered, layers_of
+from grpokern._rope import Rotation, rotated_attention, rotation_of
 
-Rotation = tuple[Tensor, Tensor]  # cosines, and sines with the first half negated: [tokens, 1, head_dim]
+_MOST_JOINED = 1 << 22  # elements of q's matrix. Wider layers keep a GPU busy anyway, and the copy takes memory
 
 
 def lean_call(decoder: Any, positions: Tensor) -> dict[str, Any]:
@@ -30,9 +32,7 @@ def lean_call(decoder: Any, positions: Tensor) -> dict[str, Any]:
     if not hasattr(kind.forward, "grpokern_routed"):
         kind.forward = _routed(kind.forward)
         kind.__init_subclass__()  # newer transformers checkpoint in a wrapper of forward, which must be outermost
-    cos, sin = (x[0, :, None] for x in decoder.model.rotary_emb(positions.float(), positions[None]))
-    first, second = sin.chunk(2, -1)
-    return {"grpokern_rotation": (cos, torch.cat([-first, second], -1))}
+    return {"grpokern_rotation": rotation_of(decoder.model.rotary_emb, positions)}
 
 
 def _is_stock(module: Any, name: str) -> bool:
@@ -77,24 +77,40 @@ def _forward(layer: Any, hidden: Tensor, rotation: Rotation, layout: Any) -> Ten
     residual = hidden.squeeze(0).float()
 
     x = _norm(layer.input_layernorm, residual).to(dtype)
-    projections = attention.q_proj, attention.k_proj, attention.v_proj
-    q, k, v = (project(x).unflatten(1, (-1, attention.head_dim)) for project in projections)
+    q, k, v = _project(attention, x)
+    check_dtype(v)
     if hasattr(attention, "q_norm"):
         q, k = _norm(attention.q_norm, q), _norm(attention.k_norm, k)
     if getattr(attention, "use_rope", True):
-        both = torch.cat([q, k], 1).float()
-        both = torch.addcmul(both * rotation[0], both.roll(attention.head_dim // 2, -1), rotation[1])
-        q, k = both.to(v.dtype).split([q.shape[1], k.shape[1]], 1)
-    attended = attend(layout, q.to(v.dtype), k.to(v.dtype), v, attention.scaling)
+        attended = rotated_attention(q, k, v.to(dtype), rotation, layout, attention.scaling)
+    else:
+        attended = dualkv_attention(q.to(v.dtype), k.to(v.dtype), v, layout, scale=attention.scaling)
     residual = _add_projection(residual, attention.o_proj, attended.flatten(1))
 
     x, mlp = _norm(layer.post_attention_layernorm, residual).to(dtype), layer.mlp
     return _add_projection(residual, mlp.down_proj, mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x)).unsqueeze(0)
 
 
+def _is_matrix(module: Any) -> bool:
+    return type(module) is nn.Linear and type(module.weight) is nn.Parameter
+
+
+def _project(attention: Any, x: Tensor) -> Sequence[Tensor]:
+    """q, k and v, each `[tokens, heads, head_dim]`. One product for all three saves two thirds of their launches."""
+    parts, size = (attention.q_proj, attention.k_proj, attention.v_proj), attention.head_dim
+    if all(map(_is_matrix, parts)) and parts[0].weight.numel() <= _MOST_JOINED:
+        weights, biases = [part.weight for part in parts], [part.bias for part in parts if part.bias is not None]
+        if len(biases) in (0, len(parts)):
+            joined = linear(x, torch.cat(weights), torch.cat(biases) if biases else None)
+            heads = [weight.shape[0] // size for weight in weights]
+            q, k, v = joined.view(x.shape[0], -1, size).split_with_sizes(heads, 1)
+            return q, k, v.contiguous()  # a saved view would keep q and k too
+    return [part(x).unflatten(1, (-1, size)) for part in parts]
+
+
 def _add_projection(residual: Tensor, module: Any, x: Tensor) -> Tensor:
-    plain = type(module) is nn.Linear and module.bias is None and type(module.weight) is nn.Parameter
-    if plain and x.is_cuda and x.dtype != torch.float32:  # torch has no such product on the CPU
+    # torch has no such product on the CPU.
+    if _is_matrix(module) and module.bias is None and x.is_cuda and x.dtype != torch.float32:
         return cast(Tensor, _AddProduct.apply(residual, x, module.weight.to(x.dtype)))
     return cast(Tensor, residual + module(x))
 
@@ -105,12 +121,10 @@ class _AddProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, weight)
-        with torch.autocast("cuda", enabled=False):
-            return residual + torch.mm(x, weight.T, out_dtype=torch.float32)
+        return residual + torch.mm(x, weight.T, out_dtype=torch.float32)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
         rounded = gradient.to(weight.dtype)
-        with torch.autocast("cuda", enabled=False):
-            return gradient, rounded @ weight if ctx.needs_input_grad[1] else None, None if x is None else rounded.T @ x
+        return gradient, rounded @ weight if ctx.needs_input_grad[1] else None, None if x is None else rounded.T @ x

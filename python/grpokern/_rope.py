@@ -1,0 +1,56 @@
+"""RoPE and then DualKV attention, for the layers of `score`.
+
+Run eagerly, torch's ops for RoPE would be a sixth of a layer's launches. Here it is one launch each way, inside the
+attention's autograd node. A compiler gets torch's ops, which it fuses.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import _grpokern
+from grpokern import _dualkv
+from grpokern._device import queue_of
+
+Rotation = tuple[Tensor, Tensor]  # cosines, and sines with the first half negated: fp32 [tokens, 1, head_dim]
+
+
+def rotation_of(rotary_emb: Any, positions: Tensor) -> Rotation:
+    cos, sin = (x[0, :, None] for x in rotary_emb(positions.float(), positions[None]))
+    first, second = sin.chunk(2, -1)
+    return cos.contiguous(), torch.cat([-first, second], -1)
+
+
+def rotated_attention(
+    q: Tensor, k: Tensor, v: Tensor, rotation: Rotation, layout: _dualkv.Layout, scale: float
+) -> Tensor:
+    """`q` and `k` may be fp32. They are rotated in fp32, and then rounded to the dtype of `v`."""
+    # The choice must be the same when checkpointing runs the layer again, so it ignores dispatch modes.
+    if not torch.compiler.is_compiling() and type(q) is type(k) is type(v) is Tensor and not rotation[0].requires_grad:
+        out: Tensor = _RotatedAttention.apply(q, k, v, *rotation, layout._table, scale)
+        return out
+    both = torch.cat([q, k], 1).float()
+    both = torch.addcmul(both * rotation[0], both.roll(q.shape[2] // 2, -1), rotation[1])
+    q, k = both.to(v.dtype).split([q.shape[1], k.shape[1]], 1)
+    return _dualkv.dualkv_attention(q, k, v, layout, scale=scale)
+
+
+class _RotatedAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, table: Tensor, scale: float
+    ) -> Tensor:
+        rotated = v.new_empty(q.shape), v.new_empty(k.shape)
+        _grpokern.rotate(*rotated, q, k, cos, sin, False, queue_of(v.device))
+        out, lse = _dualkv.run_forward(*rotated, v, table, scale, False)
+        ctx.scale = scale
+        ctx.save_for_backward(cos, sin, *rotated, v, out, lse, table)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin, *saved = ctx.saved_tensors
+        dq, dk, dv = _dualkv.run_backward(saved, d_out, ctx.scale, False)
+        _grpokern.rotate(dq, dk, dq, dk, cos, sin, True, queue_of(dq.device))
+        return dq, dk, dv, None, None, None, None
