@@ -280,7 +280,7 @@ typedef struct {
 /* ---- DualKV attention ---- */
 
 typedef struct {
-    void *out; /* [tokens, heads, head_dim], dense. It may be `in` */
+    void *out; /* [tokens, heads, head_dim], dense */
     gk_values in;
     int64_t token_stride, head_stride; /* of `in` */
     int32_t heads;

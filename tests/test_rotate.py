@@ -5,6 +5,7 @@ import torch
 
 import _grpokern
 from grpokern._device import queue_of
+from grpokern._rope import _rotate_op
 from products import ROUNDING
 
 
@@ -31,8 +32,8 @@ def test_forward_and_gradient(target, tokens, q_heads, kv_heads, dim, wide):
     outputs = poisoned(q_heads), poisoned(kv_heads)
     _grpokern.rotate(*(out[:-1] for out in outputs), q, k, *tables, False, queue)
     given = rand(q_heads, target.dtype), rand(kv_heads, target.dtype)
-    gradients = [x.clone() for x in given]
-    _grpokern.rotate(*gradients, *gradients, *tables, True, queue)
+    gradients = [poisoned(heads)[:-1] for heads in (q_heads, kv_heads)]
+    _grpokern.rotate(*gradients, *given, *tables, True, queue)
 
     for x, out, d_out, gradient in zip((q, k), outputs, given, gradients, strict=True):
         exact = x.double().requires_grad_()
@@ -40,3 +41,8 @@ def test_forward_and_gradient(target, tokens, q_heads, kv_heads, dim, wide):
         assert_rounded(out[:-1], expected.detach())
         assert out[-1].isnan().all(), "a write went past the last token"
         assert_rounded(gradient, torch.autograd.grad(expected, exact, d_out.double())[0])
+
+
+def test_opcheck(backend):
+    q, k, cos, sin = torch.randn(4, 5, 1, 64, device=backend.device)
+    assert set(torch.library.opcheck(_rotate_op, (q, k, cos, sin, backend.dtype, False)).values()) == {"SUCCESS"}

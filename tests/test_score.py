@@ -1,6 +1,7 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from functools import wraps
 from unittest import mock
 
 import pytest
@@ -197,7 +198,8 @@ def test_a_checkpointed_pass_may_be_watched_in_forward_alone():
     model.gradient_checkpointing_enable({"use_reentrant": False})
     with Watcher() as watcher:
         loss = loss_of(ours(model, *rows))
-    assert watcher.ops.count(torch.ops.grpokern.dualkv_forward.default) == len(model.model.layers)
+    for op in torch.ops.grpokern.rotate, torch.ops.grpokern.dualkv_forward:
+        assert watcher.ops.count(op.default) == len(model.model.layers)
     assert_same_gradients(gradients(model, loss), expected)
 
 
@@ -371,6 +373,33 @@ def test_code_inside_a_layer_still_runs(family, part):
     model = tiny_model(family)
     model.model.layers[1].get_submodule(part).register_forward_hook(lambda _, __, out: 2 * out)
     assert_matches_stock(model, ragged())
+
+
+@pytest.mark.parametrize("kind", ["backward pre-hook", "global hook", "Linear.forward"])
+@pytest.mark.parametrize("name", ["self_attn.q_proj", "mlp.down_proj"])
+def test_code_around_a_projection_still_runs(name, kind, monkeypatch, request):
+    model, forward = tiny_model("qwen2"), torch.nn.Linear.forward
+    part = model.model.layers[1].get_submodule(name)
+    if kind == "backward pre-hook":
+        part.register_full_backward_pre_hook(lambda _, gradients: (2 * gradients[0],))
+    elif kind == "global hook":
+        hook = torch.nn.modules.module.register_module_forward_hook(lambda m, _, out: 2 * out if m is part else None)
+        request.addfinalizer(hook.remove)
+    else:
+        monkeypatch.setattr(torch.nn.Linear, "forward", wraps(forward)(lambda m, x: 1.1 * forward(m, x)))
+    assert_matches_stock(model, ragged())
+
+
+@pytest.mark.parametrize("change", [torch.Tensor.half, torch.Tensor.to_sparse_csr])
+@torch.no_grad()
+def test_a_projection_that_cannot_be_joined(change):
+    model, rows = tiny_model("llama"), ragged()
+    part = model.model.layers[0].self_attn.k_proj
+    part.weight.copy_(part.weight.bfloat16().half())
+    with torch.autocast("cpu", torch.bfloat16, enabled=change is torch.Tensor.half):
+        expected = ours(model, *rows)
+        part.weight = torch.nn.Parameter(change(part.weight))
+        torch.testing.assert_close(ours(model, *rows), expected, atol=1e-4, rtol=0)
 
 
 def test_plain_layers_skip_hfs_rope(monkeypatch):

@@ -138,23 +138,10 @@ def _backward(
     return dq, dk, dv
 
 
-def _is_unwatched(*tensors: Tensor) -> bool:
-    """Whether the dispatcher has nothing to do but call us. It would take a third of a call's host time."""
-    return (
-        not torch.compiler.is_compiling()
-        and all(type(x) is Tensor and not x.is_meta for x in tensors)
-        and not torch._C._len_torch_dispatch_stack()
-        and not torch._C._are_functorch_transforms_active()
-        and not torch._C._is_tracing()
-    )
-
-
 def run_forward(
     q: Tensor, k: Tensor, v: Tensor, table: Tensor, scale: float | None, deterministic: bool
 ) -> tuple[Tensor, ...]:
     """The output and its log-sum-exps, from inside an autograd node."""
-    if _is_unwatched(q, k, v):
-        return _forward(q, k, v, table, scale, deterministic)
     with torch._C._AutoDispatchBelowAutograd():
         return _forward_op(q, k, v, table, scale, deterministic)
 
@@ -165,11 +152,8 @@ def run_backward(
     """dq, dk and dv. `saved` is q, k, v, the two results of `run_forward`, and the table."""
     if torch.is_grad_enabled():
         raise RuntimeError("dualkv_attention has no second derivative: create_graph must be False")
-    q, k, v, out, lse, table = saved
-    backward = _backward if _is_unwatched(q, k, v, d_out) else _backward_op
-    return backward(
-        q, k, v, out, lse, d_out, table, scale, deterministic or torch.are_deterministic_algorithms_enabled()
-    )
+    *tensors, table = saved
+    return _backward_op(*tensors, d_out, table, scale, deterministic or torch.are_deterministic_algorithms_enabled())
 
 
 class _Attention(torch.autograd.Function):
@@ -191,7 +175,9 @@ class _Attention(torch.autograd.Function):
         return *run_backward(ctx.saved_tensors, gradients[0], ctx.scale, ctx.deterministic), None, None, None
 
 
-def _define(name: str, kernel: Callable[..., object], fake: Callable[..., object]) -> Callable[..., tuple[Tensor, ...]]:
+def define_op(
+    name: str, kernel: Callable[..., object], fake: Callable[..., object]
+) -> Callable[..., tuple[Tensor, ...]]:
     """Does what `torch.library.custom_op` does, without the wrappers that add half to the host time of a call."""
     # A CUDA graph made by torch.compile would replay one layout's plan for every other.
     tags = torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe
@@ -202,8 +188,8 @@ def _define(name: str, kernel: Callable[..., object], fake: Callable[..., object
     return op
 
 
-_forward_op = _define("dualkv_forward", _forward, _empty_outputs)
-_backward_op = _define("dualkv_backward", _backward, _empty_gradients)
+_forward_op = define_op("dualkv_forward", _forward, _empty_outputs)
+_backward_op = define_op("dualkv_backward", _backward, _empty_gradients)
 torch.library.impl("grpokern::dualkv_forward", "Autograd", _Attention.apply)
 
 
@@ -231,5 +217,4 @@ def dualkv_attention(
     if q.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(q.device.type):
         dtype = torch.get_autocast_dtype(q.device.type)
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
-    attention: Callable[..., tuple[Tensor, ...]] = _Attention.apply if _is_unwatched(q, k, v) else _forward_op
-    return attention(q, k, v, layout._table, scale, deterministic)[0]
+    return _forward_op(q, k, v, layout._table, scale, deterministic)[0]

@@ -26,13 +26,26 @@ _MOST_JOINED = 1 << 22  # elements of q's matrix. Wider layers keep a GPU busy a
 def lean_call(decoder: Any, positions: Tensor) -> dict[str, Any]:
     """The keyword that puts the layers on this path, or nothing if that would skip someone's code."""
     family, layers = FAMILIES[decoder.config.model_type], layers_of(decoder)
-    if not all(_is_plain(layer, family) for layer in layers):
+    if (
+        nn.modules.module._has_any_global_hook()
+        or not is_linear_stock()
+        or not all(_is_plain(layer, family) for layer in layers)
+    ):
         return {}
     kind = type(layers[0])
     if not hasattr(kind.forward, "grpokern_routed"):
         kind.forward = _routed(kind.forward)
         kind.__init_subclass__()  # newer transformers checkpoint in a wrapper of forward, which must be outermost
     return {"grpokern_rotation": rotation_of(decoder.model.rotary_emb, positions)}
+
+
+def is_linear_stock() -> bool:
+    """By the function's globals, which a wrapper doesn't copy as it does the name."""
+    return getattr(nn.Linear.forward, "__globals__", None) is vars(nn.modules.linear)
+
+
+def _is_hooked(module: Any) -> bool:
+    return bool(is_altered(module) or module._backward_hooks or module._backward_pre_hooks)
 
 
 def _is_stock(module: Any, name: str) -> bool:
@@ -51,7 +64,7 @@ def _is_plain(layer: Any, family: str) -> bool:
         type(layer).__name__ == f"{family}DecoderLayer"
         and "forward" not in vars(layer)
         and all(_is_stock(norm, f"{family}RMSNorm") for norm in norms)
-        and not any(is_altered(part) or part._backward_hooks for child in layer.children() for part in child.modules())
+        and not any(_is_hooked(part) for child in layer.children() for part in child.modules())
     )
 
 
@@ -92,7 +105,7 @@ def _forward(layer: Any, hidden: Tensor, rotation: Rotation, layout: Any) -> Ten
 
 
 def _is_matrix(module: Any) -> bool:
-    return type(module) is nn.Linear and type(module.weight) is nn.Parameter
+    return type(module) is nn.Linear and type(module.weight) is nn.Parameter and module.weight.layout == torch.strided
 
 
 def _project(attention: Any, x: Tensor) -> Sequence[Tensor]:
@@ -100,7 +113,7 @@ def _project(attention: Any, x: Tensor) -> Sequence[Tensor]:
     parts, size = (attention.q_proj, attention.k_proj, attention.v_proj), attention.head_dim
     if all(map(_is_matrix, parts)) and parts[0].weight.numel() <= _MOST_JOINED:
         weights, biases = [part.weight for part in parts], [part.bias for part in parts if part.bias is not None]
-        if len(biases) in (0, len(parts)):
+        if len(biases) in (0, len(parts)) and all(w.dtype in (x.dtype, torch.float32) for w in weights + biases):
             joined = linear(x, torch.cat(weights), torch.cat(biases) if biases else None)
             heads = [weight.shape[0] // size for weight in weights]
             q, k, v = joined.view(x.shape[0], -1, size).split_with_sizes(heads, 1)

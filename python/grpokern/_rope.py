@@ -26,8 +26,7 @@ def rotated_attention(
     q: Tensor, k: Tensor, v: Tensor, rotation: Rotation, layout: _dualkv.Layout, scale: float
 ) -> Tensor:
     """`q` and `k` may be fp32. They are rotated in fp32, and then rounded to the dtype of `v`."""
-    # The choice must be the same when checkpointing runs the layer again, so it ignores dispatch modes.
-    if not torch.compiler.is_compiling() and type(q) is type(k) is type(v) is Tensor and not rotation[0].requires_grad:
+    if not torch.compiler.is_compiling() and not rotation[0].requires_grad:
         out: Tensor = _RotatedAttention.apply(q, k, v, *rotation, layout._table, scale)
         return out
     both = torch.cat([q, k], 1).float()
@@ -36,21 +35,36 @@ def rotated_attention(
     return _dualkv.dualkv_attention(q, k, v, layout, scale=scale)
 
 
+def _empty_rotated(
+    q: Tensor, k: Tensor, _cos: Tensor, _sin: Tensor, dtype: torch.dtype, *_: object
+) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape, dtype=dtype), k.new_empty(k.shape, dtype=dtype)
+
+
+def _rotate(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype, transposed: bool
+) -> tuple[Tensor, Tensor]:
+    rotated = _empty_rotated(q, k, cos, sin, dtype)
+    _grpokern.rotate(*rotated, q, k, cos, sin, transposed, queue_of(q.device))
+    return rotated
+
+
+_rotate_op = _dualkv.define_op("rotate", _rotate, _empty_rotated)
+
+
 class _RotatedAttention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, table: Tensor, scale: float
     ) -> Tensor:
-        rotated = v.new_empty(q.shape), v.new_empty(k.shape)
-        _grpokern.rotate(*rotated, q, k, cos, sin, False, queue_of(v.device))
-        out, lse = _dualkv.run_forward(*rotated, v, table, scale, False)
+        q, k = _rotate_op(q, k, cos, sin, v.dtype, False)
+        out, lse = _dualkv.run_forward(q, k, v, table, scale, False)
         ctx.scale = scale
-        ctx.save_for_backward(cos, sin, *rotated, v, out, lse, table)
+        ctx.save_for_backward(cos, sin, q, k, v, out, lse, table)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin, *saved = ctx.saved_tensors
         dq, dk, dv = _dualkv.run_backward(saved, d_out, ctx.scale, False)
-        _grpokern.rotate(dq, dk, dq, dk, cos, sin, True, queue_of(dq.device))
-        return dq, dk, dv, None, None, None, None
+        return *_rotate_op(dq, dk, cos, sin, dv.dtype, True), dv, None, None, None, None

@@ -15,7 +15,7 @@ from grpokern._checks import number
 from grpokern._dualkv import Layout
 from grpokern._head import linear_head, wrapped_head
 from grpokern._hf_attention import packed_call
-from grpokern._hf_layer import lean_call
+from grpokern._hf_layer import is_linear_stock, lean_call
 from grpokern._model import check_positions, find_decoder, layers_of, own_class
 from grpokern._packing import pack, read_rows
 from grpokern._sharding import is_sharded, is_sharding_hook
@@ -67,7 +67,7 @@ def _scoring_head(
     """
     with _head_lock:
         own_forward, forward = vars(head).get("forward"), head.forward
-        plain = own_class(head, "Linear") is nn.Linear and own_forward is None
+        plain = own_class(head, "Linear") is nn.Linear and own_forward is None and is_linear_stock()
 
         def adapter_state() -> object:
             return [str(getattr(head, name, None)) for name in ("active_adapters", "disable_adapters", "merged")]
