@@ -22,7 +22,7 @@ from transformers import Qwen2Config, Qwen2ForCausalLM, Qwen2Tokenizer
 
 from grpokern import _arithmetic, grpo
 from harness import record
-from stock import hf_logprobs
+from stock import stock_score
 
 START_ACCURACY = 0.3
 MAX_NEW_TOKENS = 5  # three digits, the EOS and one to spare
@@ -98,14 +98,6 @@ def stock_generate(
         truncated=[row[-1] != eos for row in completions],
         texts=tokenizer.batch_decode(completions, skip_special_tokens=True),
     )
-
-
-def stock_score(model: Any, prompts: list[list[int]], completions: list[list[int]], **_: Any) -> SimpleNamespace:
-    tokens = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, completions)), batch_first=True, padding_value=-1)
-    ids = torch.cat([torch.tensor(prompts), tokens.clamp(min=0)], 1).to(model.device)
-    mask = (tokens >= 0).to(model.device)
-    logprobs = hf_logprobs(model, ids, tokens.shape[1]) * mask
-    return SimpleNamespace(logprobs=logprobs, mask=mask, entropy=torch.zeros_like(logprobs))
 
 
 def run(name: str, config: grpo.Config) -> dict[str, float]:

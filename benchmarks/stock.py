@@ -1,5 +1,6 @@
 """Hugging Face's own ways to sample and to score: the peers of several tables."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -23,3 +24,13 @@ def hf_logprobs(model: Any, ids: Tensor, length: int) -> Tensor:
     """Of each row's last `length` tokens, with its prompt replicated and whole logits."""
     logits: Tensor = model(ids, use_cache=False, logits_to_keep=length + 1).logits[:, :-1]
     return logits.float().log_softmax(-1).gather(-1, ids[:, -length:, None])[..., 0]
+
+
+def stock_score(model: Any, prompts: list[list[int]], completions: list[list[int]], **_: Any) -> SimpleNamespace:
+    """What the loop reads of `score`'s result, for prompts of one length. It computes no entropy."""
+    length = max(map(len, completions))
+    rows = [prompt + ids + [-1] * (length - len(ids)) for prompt, ids in zip(prompts, completions, strict=True)]
+    padded = torch.tensor(rows).to(model.device)
+    mask = padded[:, -length:] >= 0
+    logprobs = hf_logprobs(model, padded.clamp(min=0), length) * mask
+    return SimpleNamespace(logprobs=logprobs, mask=mask, entropy=torch.zeros_like(logprobs))

@@ -18,7 +18,7 @@ from grpokern._passes import Passes
 from grpokern._profile_workload import made_up_state
 from harness import record, wait_for_turn
 from shapes import WORKLOADS, build
-from stock import PASS_ROWS, hf_generate, hf_logprobs
+from stock import PASS_ROWS, hf_generate, stock_score
 
 STEPS = {"ours": 5, "compiled": 5, "static": 2, "eager": 1}
 WAYS = {
@@ -41,12 +41,6 @@ def stock_generate(sampler: Any, cache: str, model: Any, prompts: list[list[int]
         truncated=[True] * len(tokens),
         texts=options["tokenizer"].batch_decode(tokens, skip_special_tokens=True),
     )
-
-
-def stock_score(model: Any, prompts: list[list[int]], completions: list[list[int]], **_: Any) -> SimpleNamespace:
-    ids = torch.cat([torch.tensor(prompts), torch.tensor(completions)], 1).to(model.device)
-    logprobs = hf_logprobs(model, ids, len(completions[0]))
-    return SimpleNamespace(logprobs=logprobs, mask=torch.ones_like(logprobs), entropy=torch.zeros_like(logprobs))
 
 
 def measure(state: grpo._State, steps: int, peers: dict[str, Any]) -> dict[str, float]:
