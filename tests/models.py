@@ -84,12 +84,16 @@ def assert_follows(model, out, temperature=1.0, dtype=None):
         parameter.data = parameter.data.to(dtype)
     theirs = hf_logprobs(rounded, *rows)
     exact = hf_logprobs(rounded.float(), *rows)
-    kept = [name for name, part in model.named_modules() if type(part).__name__.endswith(("RMSNorm", "Embedding"))]
-    for name in kept:
-        weight = getattr(model.get_submodule(name), "weight", None)
-        if weight is not None and weight.dtype == torch.float32:  # the engine reads these unrounded
-            rounded.get_submodule(name).weight = weight
-    error = (out.logprobs[out.mask] - hf_logprobs(rounded, *rows)).abs()
+    kept = {  # the engine reads these unrounded
+        name: part.weight
+        for name, part in model.named_modules()
+        if type(part).__name__.endswith(("RMSNorm", "Embedding"))
+        and hasattr(part, "weight")
+        and part.weight.dtype == torch.float32 != dtype
+    }
+    for name, weight in kept.items():
+        rounded.get_submodule(name).weight = weight
+    error = (out.logprobs[out.mask] - (hf_logprobs(rounded, *rows) if kept else exact)).abs()
     if dtype == torch.float32:
         assert error.max() < 1e-4
     else:

@@ -112,7 +112,14 @@ def test_any_group_size(target, q_heads, kv_heads, rows):
 
 
 @pytest.mark.parametrize(
-    "options", [{"norm": True}, {"rope": False}, {"norm": "fp32 for k", "rope": False}, {"rope_scale": 1.1}]
+    "options",
+    [
+        {"norm": True},
+        {"rope": False},
+        {"norm": True, "rope": False},
+        {"norm": "fp32 for k", "rope": False},
+        {"rope_scale": 1.1},
+    ],
 )
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_norm_and_rope_options(target, head_dim, options):
