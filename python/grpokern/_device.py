@@ -9,9 +9,8 @@ import torch
 def queue_of(device: torch.device) -> tuple[int, int]:
     """The extension's `queue` argument: torch's current stream and its thread count."""
     if device.type == "cuda":
-        return torch._C._cuda_getCurrentRawStream(
-            -1 if device.index is None else device.index
-        ), 1  # makes no Stream object
+        # The public call would make a Stream object each time.
+        return torch._C._cuda_getCurrentRawStream(-1 if device.index is None else device.index), 1
     return 0, torch.get_num_threads()
 
 

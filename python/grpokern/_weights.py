@@ -108,7 +108,7 @@ class _Reader:
         self.staged: dict[tuple[torch.Tensor, torch.dtype], torch.Tensor] = {}
 
     def values(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
-        """What is not a matrix stays in fp32, as under a trainer's autocast."""
+        """A gain or an embedding in fp32 stays so, as under a trainer's autocast."""
         return self.tensor(tensor, name, torch.float32 if tensor.dtype == torch.float32 else self.dtype)
 
     def tensor(self, tensor: torch.Tensor, name: str, dtype: torch.dtype) -> torch.Tensor:
