@@ -3,11 +3,12 @@
 import math
 import warnings
 from array import array
+from datetime import datetime
 from typing import Any
 
 from grpokern._data import Problem
 from grpokern._grading import Grader, Grades
-from grpokern._prompts import encode_prompts
+from grpokern._prompts import FarTooLong, encode_prompts
 from grpokern._reward import Reward, functions_of
 
 __all__ = ["Reward", "Task"]
@@ -27,38 +28,56 @@ class Task:
         *,
         max_prompt_tokens: int | None = None,
         system_prompt: str | None = None,
+        now: datetime | None = None,
     ) -> None:
+        """`now` is the time that a chat template sees, so that a run has the same prompts on the day it resumes."""
         self.tokenizer = tokenizer
         self._columns = sorted({name for problem in problems for name in problem.columns if isinstance(name, str)})
         self._grader = Grader(functions_of(reward), self._columns)
         self._longest = math.inf if max_prompt_tokens is None else max_prompt_tokens
-        self._ids = {problem: self._encode(problem, system_prompt) for problem in problems}
+        self._room = context if max_prompt_tokens is None else max_prompt_tokens
+
+        # Rows that repeat a prompt share one object.
+        encoded: dict[tuple[int, bool], array[int]] = {}
+        self._ids: dict[Problem, array[int]] = {}
+        for problem in problems:
+            if (key := (id(problem.prompt), problem.is_question)) not in encoded:
+                encoded[key] = self._encode(problem, system_prompt, now)
+            self._ids[problem] = encoded[key]
         if past := [problem for problem in problems if context <= self._length(problem) <= self._longest]:
             raise ValueError(
-                f"{past[0].where}: the prompt has {self._length(past[0])} tokens; the model's context is {context}. "
+                f"{past[0].where}: the prompt has {self._count(past[0])} tokens; the model's context is {context}. "
                 f"A max_prompt_tokens below that leaves out such prompts, of which there are {len(past)}"
             )
 
-    def _encode(self, problem: Problem, system_prompt: str | None) -> "array[int]":
+    def _encode(self, problem: Problem, system_prompt: str | None, now: datetime | None) -> "array[int]":
+        """Empty for a prompt that is too long to be worth tokenising."""
         if not isinstance(problem.prompt, str) and not self.tokenizer.chat_template:
             raise ValueError(f"{problem.where}: the prompt is a chat, but the model's tokenizer has no chat template")
         try:
-            return array("i", encode_prompts([problem.model_input(self.tokenizer, system_prompt)], self.tokenizer)[0])
+            prompt = problem.model_input(self.tokenizer, system_prompt)
+            return array("i", encode_prompts([prompt], self.tokenizer, context=self._room, now=now)[0])
+        except FarTooLong:
+            return array("i")
         except Exception as error:  # a chat template is a program, and may raise anything
             raise ValueError(f"{problem.where}: the prompt cannot be encoded: {error}") from error
 
-    def _length(self, problem: Problem) -> int:
-        return len(self._ids[problem])
+    def _length(self, problem: Problem) -> float:
+        return len(self._ids[problem]) or math.inf
+
+    def _count(self, problem: Problem) -> str:
+        return str(len(self._ids[problem]) or f"far more than {self._room}")
 
     def fitting(self, problems: list[Problem]) -> list[Problem]:
         """Those within `max_prompt_tokens`. A warning names the others."""
         long = sorted((p for p in problems if self._length(p) > self._longest), key=self._length, reverse=True)
-        if long:
-            named = "; ".join(f"{problem.where} has {self._length(problem)}" for problem in long[:_NAMED_ROWS])
-            fact = f"{len(long)} of {len(problems)} prompts are past max_prompt_tokens = {self._longest}"
-            if len(long) == len(problems):
-                raise ValueError(f"{fact}; the shortest has {self._length(long[-1])} tokens")
-            warnings.warn(f"{fact}, and are left out: {named}", stacklevel=2)
+        if not long:
+            return list(problems)
+        named = "; ".join(f"{problem.where} has {self._count(problem)}" for problem in long[:_NAMED_ROWS])
+        fact = f"{len(long)} of {len(problems)} prompts are past max_prompt_tokens = {self._longest}"
+        if len(long) == len(problems):
+            raise ValueError(f"{fact}; the shortest has {self._count(long[-1])} tokens")
+        warnings.warn(f"{fact}, and are left out: {named}", stacklevel=2)
         return [problem for problem in problems if self._length(problem) <= self._longest]
 
     def prompt_ids(self, problem: Problem) -> list[int]:
