@@ -6,17 +6,16 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from build_support.chips import architectures
 from build_support.toolkit import Toolkit
 
-# sm_80 code runs on every Ampere and Ada chip, and its PTX on chips after Hopper.
-ARCHITECTURES = ["-gencode=arch=compute_80,code=[sm_80,compute_80]", "-gencode=arch=compute_90a,code=sm_90a"]
 FLAGS = ["-std=c++17", "-O3", "-Ikernels", "-Ikernels/cuda", "-Xcompiler=-fPIC,-fvisibility=hidden,-Wall"]
 STRICT = ["-Werror=all-warnings", "-Xptxas=--warn-on-spills,--warning-as-error"]
 
 
 def compile_all(toolkit: Toolkit, sources: list[str], headers: list[str], folder: Path, *, strict: bool) -> list[str]:
     """Returns an object file for each source."""
-    flags = [*ARCHITECTURES, *FLAGS, *(STRICT if strict else [])]
+    flags = [*architectures(toolkit), *FLAGS, *(STRICT if strict else [])]
     # Timestamps don't show a change of toolkit or flags, so each pairing has its own objects.
     folder /= f"cuda-{toolkit.version}-" + hashlib.sha256(repr((toolkit.banner, flags)).encode()).hexdigest()[:8]
     folder.mkdir(parents=True, exist_ok=True)

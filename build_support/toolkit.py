@@ -36,7 +36,7 @@ def choose() -> Toolkit | None:
         return None
     driver, found = _driver(), _toolkits()
     limit = None if wanted else driver
-    # A later minor version runs too, but the driver can't compile its PTX for chips after Hopper.
+    # A later minor version runs too, as native code: the driver can't compile its PTX.
     chosen = _first(found, limit) or (limit and _first(found, Version(limit.major, sys.maxsize)))
     if chosen:
         print(f"grpokern: building with CUDA {chosen.version} ({chosen.nvcc})", file=sys.stderr)
@@ -66,14 +66,17 @@ def _wanted() -> bool | None:
     return value == "1" if value else None
 
 
-def _driver() -> Version | None:
-    """The newest CUDA that the driver supports. Asking opens no device."""
+def driver_library() -> ctypes.CDLL | None:
     try:
-        library = ctypes.CDLL("libcuda.so.1")
+        return ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
-    version = ctypes.c_int()
-    if library.cuDriverGetVersion(ctypes.byref(version)) != 0:  # a toolkit's stub of the driver
+
+
+def _driver() -> Version | None:
+    """The newest CUDA that the driver supports. Asking opens no device."""
+    library, version = driver_library(), ctypes.c_int()
+    if library is None or library.cuDriverGetVersion(ctypes.byref(version)) != 0:  # a toolkit's stub of the driver
         return None
     return Version(version.value // 1000, version.value % 1000 // 10)
 

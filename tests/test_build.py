@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[1]
 WHEELS = "cuda-toolkit[nvcc,nvvm,crt,cudart,cccl]>=13.0,<"
 MOCK_NVCC = """#!/bin/sh
 if [ "$1" = --version ]; then echo "Cuda compilation tools, release {0}, V{0}.1"; exit; fi
+if [ "$1" = --list-gpu-code ]; then printf 'sm_%s\\n' 75 80 86 89 90 100 120; exit; fi
 echo "$2" >>compiled
 echo {0} >"$4"
 [ ! -e broken ]
@@ -40,12 +41,12 @@ def drivers(tmp_path_factory):
     """Gives a folder for LD_LIBRARY_PATH. With None, its library can't be loaded, which hides a real driver too."""
 
     @functools.cache
-    def make(version):
+    def make(version, chips=()):
         library = tmp_path_factory.mktemp("driver") / "libcuda.so.1"
         library.touch()
         if version is not None:
             major, minor = (0, 0) if version == "stub" else map(int, version.split("."))
-            flags = ["-shared", "-fPIC", f"-DVERSION={1000 * major + 10 * minor}"]
+            flags = ["-shared", "-fPIC", f"-DVERSION={1000 * major + 10 * minor}", f"-DCHIPS={str([*chips, 0])[1:-1]}"]
             subprocess.run(["gcc", *flags, ROOT / "tests/mock_driver.c", "-o", library], check=True)
         return str(library.parent)
 
@@ -64,15 +65,15 @@ def mock_toolkit(home, version):
 def machine(drivers, tmp_path):
     """Runs Python on a machine with this driver, this toolkit in CUDA_HOME, and this compiler wheel."""
 
-    def run(code, driver=None, toolkit=None, wheel=None, **variables):
+    def run(code, driver=None, toolkit=None, wheel=None, chips=(), **variables):
         if toolkit:
             mock_toolkit(tmp_path / "cuda home", toolkit)
         if wheel:
             mock_toolkit(tmp_path / "nvidia/cu13", wheel)
             (tmp_path / f"nvidia_cuda_nvcc-{wheel}.dist-info").mkdir()
         env = {"PYTHONPATH": f"{ROOT}:{tmp_path}", "CUDA_HOME": str(tmp_path / "cuda home"), "PATH": os.defpath}
-        env |= {"LD_LIBRARY_PATH": f"{drivers(driver)}:{os.environ.get('LD_LIBRARY_PATH', '')}", **variables}
-        command = [sys.executable, "-S", "-c", f"from build_support import nvcc, toolkit\n{code}"]
+        env |= {"LD_LIBRARY_PATH": f"{drivers(driver, chips)}:{os.environ.get('LD_LIBRARY_PATH', '')}", **variables}
+        command = [sys.executable, "-S", "-c", f"from build_support import chips, nvcc, toolkit\n{code}"]
         return subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
 
     return run
@@ -153,6 +154,34 @@ def test_the_toolkit_on_path_serves_without_cuda_home(machine, tmp_path):
 def test_bad_settings_are_named(machine):
     assert "GRPOKERN_CUDA must be 0 or 1, not 'off'" in machine(CHOOSE, GRPOKERN_CUDA="off").stderr
     assert "cuda home/bin/nvcc --version` names no CUDA release" in machine(CHOOSE, toolkit="unknown").stderr
+
+
+CODE = "print(*chips.architectures(toolkit.choose()))"
+
+
+@pytest.mark.parametrize(
+    ("present", "asked", "native"),
+    [
+        ((), "", "sm_80"),
+        ((90, 90), "", "sm_80"),
+        ((100,), "", "sm_80,sm_100"),
+        ((120, 75, 89, 120), "", "sm_80,sm_89,sm_120"),
+        ((130,), "", "sm_80"),
+        ((120,), "sm_100, sm_86", "sm_80,sm_86,sm_100"),
+    ],
+)
+def test_chips_that_the_toolkit_knows_get_native_code(machine, present, asked, native):
+    result = machine(CODE, "12.8", "12.9", chips=present, GRPOKERN_GPUS=asked)
+    expected = f"-gencode=arch=compute_80,code=[{native},compute_80] -gencode=arch=compute_90a,code=sm_90a\n"
+    assert result.stdout == expected, result.stderr
+    assert ("does not know sm_130" in result.stderr) == (130 in present)
+
+
+@pytest.mark.parametrize("asked", ["sm_130", "12.0", "sm_75"])
+def test_a_chip_that_is_asked_for_is_never_left_out(machine, asked):
+    result = machine(CODE, "12.8", "12.9", GRPOKERN_GPUS=asked)
+    assert result.returncode == 1
+    assert f"GRPOKERN_GPUS names {asked}, and CUDA 12.9 can build grpokern for sm_80, sm_86" in result.stderr
 
 
 def compiling(strict):

@@ -59,11 +59,6 @@ gk_status supports(gk_context *ctx, gk_dtype dtype, int32_t head_dim) {
     return gk_fail(ctx, GK_UNSUPPORTED, "head size %d is not supported on a GPU, only 64 and 128", head_dim);
 }
 
-// The runtime stages pageable memory before it returns.
-gk_status upload(gk_context *ctx, void *to, const void *host, size_t bytes) {
-    return check(ctx, cudaMemcpyAsync(to, host, bytes, cudaMemcpyHostToDevice, stream_of(ctx)), "upload");
-}
-
 gk_status wait(gk_context *ctx) { return check(ctx, cudaStreamSynchronize(stream_of(ctx)), "wait"); }
 
 gk_status download(gk_context *ctx, void *host, const void *from, size_t bytes) {

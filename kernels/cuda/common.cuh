@@ -106,13 +106,20 @@ template <typename V, typename Op> __device__ __forceinline__ V block_reduce(V v
 inline gk_status check(gk_context *ctx, cudaError_t error, const char *what) {
     if (error == cudaSuccess) return GK_OK;
     cudaGetLastError(); // so that a later call doesn't report it again
+    if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorUnsupportedPtxVersion) {
+        return gk_fail(ctx, GK_UNSUPPORTED,
+                       "this build has no code that the driver can load on sm_%d (%s): build grpokern again on this "
+                       "machine, or with GRPOKERN_GPUS=sm_%d",
+                       ctx->capability, cudaGetErrorString(error), ctx->capability);
+    }
     gk_status status = error == cudaErrorMemoryAllocation ? GK_NO_MEMORY : GK_DEVICE_ERROR;
     return gk_fail(ctx, status, "%s: %s", what, cudaGetErrorString(error));
 }
 
 inline cudaStream_t stream_of(const gk_context *ctx) { return static_cast<cudaStream_t>(ctx->stream); }
 
-// Whether the sm_90a code runs. Later chips get the portable PTX, which has no dependent-launch wait.
+// Whether the sm_90a code runs. Later chips get code made from the portable PTX, which has no
+// dependent-launch wait.
 inline bool on_hopper(const gk_context *ctx) { return ctx->capability == 90 && !ctx->portable; }
 
 // The launch attribute came with CUDA 12.5, and an older driver can run a CUDA 12 build.

@@ -195,6 +195,8 @@ __global__ void __launch_bounds__(HOPPER_THREADS, 1)
         grow_registers<240>();
         differentiate<T>(shared, p, plan, warp - 4);
     }
+#else
+    __trap();
 #endif
 }
 

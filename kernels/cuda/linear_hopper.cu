@@ -213,6 +213,8 @@ __global__ void __launch_bounds__(2 * WARPGROUP + WARP, KIND == GK_LINEAR_LOGITS
             finisher.gate(sums, [](float gate, float up) { return swiglu<T>(gate, up); });
         }
     }
+#else
+    __trap();
 #endif
 }
 

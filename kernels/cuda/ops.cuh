@@ -5,6 +5,8 @@
 
 namespace gk {
 
+gk_status upload(gk_context *ctx, void *to, const void *host, size_t bytes);
+
 size_t linear_scratch(int64_t rows, int64_t k, int64_t swiglu_n);
 size_t sample_scratch(int64_t rows, int64_t vocab);
 

@@ -1,4 +1,5 @@
-// Wrappers for the PTX that only sm_90a has. Kernels that use them compile to nothing elsewhere.
+// Wrappers for the PTX that only sm_90a has. Built for another chip, a kernel that uses them traps: returning would
+// pass its unwritten output off as a result.
 #pragma once
 
 #include <cuda.h> // for CUtensorMap; the driver is not linked
