@@ -7,12 +7,12 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import grpokern
-from grpokern._loading import default_device
+from grpokern._loading import find_device
 from grpokern._profile_costs import Cost, step_costs
 from grpokern._profile_workload import random_prompts
 from grpokern._weights import read_weights
 
-DEVICE = default_device()
+DEVICE = find_device()
 GPU = DEVICE.type == "cuda"
 
 # family, hidden size, MLP size, layers, heads, KV heads, head size, tied head

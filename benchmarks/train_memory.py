@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM
 
 from grpokern import _cli_train, grpo
 from grpokern._clock import PHASES
-from grpokern._loading import default_device, load_tokenizer
+from grpokern._loading import find_device, load_tokenizer
 from harness import wait_for_turn
 from shapes import SHAPES, config_of
 
@@ -34,7 +34,7 @@ def save_start(folder: Path, args: argparse.Namespace) -> None:
     if args.layers:
         shape.num_hidden_layers, shape.layer_types = args.layers, shape.layer_types[: args.layers]
     shape.vocab_size = args.vocab or shape.vocab_size
-    with torch.device(args.device or default_device()):
+    with find_device(args.device):
         model = AutoModelForCausalLM.from_config(shape, dtype=torch.bfloat16)
     if args.mean_length:  # random weights draw all tokens about equally often
         model.generation_config.eos_token_id = list(range(0, shape.vocab_size, args.mean_length))

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import grpokern
+from chat_model import save_chat_model
 from models import FAMILIES, VOCAB, assert_follows, random_prompts, tiny_model
 
 
@@ -205,3 +206,14 @@ def test_a_folder_and_array_prompts(tmp_path, backend):
     expected = grpokern.generate(model, [[1, 2, 3]], max_new_tokens=5, seed=0).completion_ids
     for prompts in ([1, 2, 3], torch.tensor([[1, 2, 3]]), [torch.tensor([1, 2, 3]).numpy()]):
         assert grpokern.generate(tmp_path, prompts, max_new_tokens=5, seed=0).completion_ids == expected
+
+
+def test_a_model_given_by_name_stops_at_its_tokenizer_s_eos(tmp_path):
+    save_chat_model(tmp_path / "chat")
+    model = tiny_model("qwen2", head_dim=64, vocab_size=257)  # whose config names no EOS
+    for name in ("chat", "bare"):
+        model.save_pretrained(tmp_path / name)
+    options = {"n": 64, "max_new_tokens": 32, "seed": 0, "temperature": 100.0}
+    chat, bare = (grpokern.generate(tmp_path / name, [[5, 6]], **options) for name in ("chat", "bare"))
+    assert all(bare.truncated) and not all(chat.truncated)
+    assert chat.completion_ids == [ids[: ids.index(0) + 1] if 0 in ids else ids for ids in bare.completion_ids]

@@ -1,13 +1,19 @@
 """Checkpoints, resuming and who may write to a run's folder."""
 
 import json
+import multiprocessing
 import os
+import random
 import resource
 import shutil
 import signal
 import subprocess
 import sys
+import time
+import warnings
+import zipfile
 from dataclasses import replace
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -15,6 +21,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from grpokern import _checkpoint, grpo
+from grpokern._ranks import find_ranks
 from runs import ROWS, assert_same_run, low_token, records, save_start, weights
 
 LORA = {"lora_rank": 2, "gradient_checkpointing": True}
@@ -112,7 +119,7 @@ def test_a_full_disk_is_named_and_loses_no_checkpoint(config, tmp_path, monkeypa
             full = filling_the_disk(write)
             patch.setattr(_checkpoint.Logs, "write", lambda *a: (full if a[1] == "samples" else write)(*a))
         else:
-            owner, name = (torch, "save") if failing == "checkpoint.pt" else (_checkpoint, "_export")
+            owner, name = (torch, "save") if failing == "checkpoint.pt" else (_checkpoint, "export")
             patch.setattr(owner, name, filling_the_disk(getattr(owner, name)))
         grpo.train(replace(config, resume=True), low_token, ROWS)
     assert not list(folder.glob("*.partial"))
@@ -187,6 +194,111 @@ def test_an_unreadable_checkpoint_is_named(config):
     torch.save({"format": 3}, path)
     with pytest.raises(ValueError, match="has format 3"):
         grpo.train(replace(config, resume=True), low_token, ROWS)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_changed_byte_in_a_checkpoint_is_refused_or_harmless(config, monkeypatch):
+    with torch.utils.serialization.config.patch("save.compute_crc32", False):  # a user's setting
+        folder = grpo.train(config, low_token, ROWS)
+    path, before = folder / "checkpoint.pt", contents(folder)
+    whole, saved, draw = before[path], torch.load(path), random.Random(0)
+    with zipfile.ZipFile(path) as archive:
+        index, headers = archive.start_dir, [part.header_offset for part in archive.infolist()]
+    places = [*draw.sample(range(index), 20), *draw.sample(range(index, len(whole)), 80), *range(-60, 0)]
+    places += [draw.choice(headers) + offset for offset in range(30)]
+
+    class Restored(Exception):
+        pass
+
+    def restore(run, *_):
+        torch.testing.assert_close((state := run._read_checkpoint())["model"], saved["model"], atol=0, rtol=0)
+        torch.testing.assert_close(state["optimizer"]["state"], saved["optimizer"]["state"], atol=0, rtol=0)
+        assert state["logs"] == saved["logs"]
+        raise Restored
+
+    refused = 0
+    for place in places:
+        damaged = bytearray(whole)
+        damaged[place] ^= 1 << draw.randrange(8)
+        path.write_bytes(damaged)
+        with (
+            pytest.raises((ValueError, Restored)) as caught,
+            _checkpoint.Run(resuming(config), find_ranks("cpu")) as run,
+        ):
+            restore(run)
+        refused += caught.type is ValueError and caught.match(r"checkpoint\.pt is damaged")
+    assert refused > len(places) // 3
+
+    path.write_bytes(damaged := whole[: index // 2] + bytes(64) + whole[index // 2 + 64 :])
+    monkeypatch.setattr(grpo, "_prepare", lambda *_, **__: pytest.fail("the model was loaded first"))
+    with pytest.raises(ValueError, match=r"checkpoint\.pt is damaged: its part"):
+        grpo.train(resuming(config), low_token, ROWS)
+    assert contents(folder) == before | {path: damaged}
+
+
+def resuming(config, **settings):
+    return replace(config, resume=True, **settings)
+
+
+@pytest.mark.parametrize("settings", [{}, LORA], ids=["whole", "lora"])
+def test_generation_settings_that_transformers_will_not_save_are_kept(config, tmp_path, settings):
+    start = shutil.copytree(config.model, tmp_path / "start")
+    odd = json.loads((start / "generation_config.json").read_text()) | {"temperature": 0.6, "length_penalty": 2.0}
+    (start / "generation_config.json").write_text(json.dumps(odd))
+    folder = grpo.train(replace(config, model=start, **settings), low_token, ROWS)
+    assert json.loads((folder / "model/generation_config.json").read_text()) == odd
+
+
+@pytest.mark.parametrize("stored", [True, False], ids=["stored", "from-the-file's-time"])
+def test_a_template_keeps_the_first_day_s_date(config, tmp_path, monkeypatch, stored):
+    start, rows = shutil.copytree(config.model, tmp_path / "start"), [{"question": row["prompt"]} for row in ROWS]
+    (start / "chat_template.jinja").write_text("{{ strftime_now('%d %b') }} {{ messages[0].content }}")
+    config, then = replace(config, model=start, steps=3), datetime.now() - timedelta(days=40)
+    with monkeypatch.context() as patch:
+        patch.setattr(_checkpoint, "datetime", type("Then", (datetime,), {"now": lambda: then}))
+        unbroken = grpo.train(replace(config, out=tmp_path / "unbroken"), low_token, rows)
+        folder = grpo.train(replace(config, steps=2), low_token, rows)
+    if not stored:
+        settings = json.loads((folder / "run.json").read_text())
+        del settings["began"]
+        (folder / "run.json").write_text(json.dumps(settings))
+        os.utime(folder / "run.json", (then.timestamp(), then.timestamp()))
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert_same_run(grpo.train(resuming(config), low_token, rows), unbroken)
+    assert records(grpo.train(replace(config, out=tmp_path / "today"), low_token, rows)) != records(unbroken)
+
+
+def test_sigterm_saves_the_step_and_exits(config, tmp_path):
+    config = long_config(config, save_every=50)
+
+    def signalling(trainer_state, **columns):
+        if trainer_state.global_step == 1:
+            with multiprocessing.get_context("fork").Pool(1) as pool:  # leaving it sends the worker SIGTERM
+                pool.apply_async(time.sleep, [600])
+                time.sleep(0.05)
+            for _ in range(2):
+                os.kill(os.getpid(), signal.SIGTERM)
+        return low_token(**columns)
+
+    with pytest.raises(SystemExit) as stopped:
+        grpo.train(config, signalling, ROWS)
+    assert stopped.value.code == 143 and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    assert torch.load(tmp_path / "run/checkpoint.pt")["step"] == 2 and weights(tmp_path / "run/model")
+    resumed = grpo.train(resuming(config), low_token, ROWS)
+    assert_same_run(resumed, grpo.train(replace(config, out=tmp_path / "unbroken"), low_token, ROWS))
+
+
+def test_a_program_s_own_sigterm_handler_stays(config):
+    calls = []
+    signal.signal(signal.SIGTERM, lambda *_: calls.append(1))
+    try:
+        folder = grpo.train(config, lambda **columns: signal.raise_signal(signal.SIGTERM) or low_token(**columns), ROWS)
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    assert len(records(folder)) == 2 and len(calls) == 4
 
 
 def test_a_running_run_keeps_its_folder(config, tmp_path, monkeypatch):

@@ -13,6 +13,10 @@ LOCK = ".lock"
 _held: set[IO[bytes]] = set()
 
 
+class WriteError(OSError):
+    pass
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Names the file in a failure. torch, safetensors and tokenizers each report a full disk in their own type."""
@@ -20,7 +24,7 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except Exception as error:
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        raise OSError(f"could not write {path}: {cause}. Saved steps are safe: continue with --resume") from error
+        raise WriteError(f"could not write {path}: {cause}") from error
 
 
 @contextmanager

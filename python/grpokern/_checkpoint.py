@@ -11,21 +11,26 @@ import json
 import pickle
 import shutil
 import warnings
+import zipfile
 from array import array
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from transformers.utils import logging
+from torch.utils.serialization import config as serialization
 
-from grpokern._atomic import LOCK, locked, replace_files, replacing
+from grpokern._atomic import LOCK, WriteError, locked, replacing
 from grpokern._config import Config
+from grpokern._export import export
 from grpokern._logs import KEPT, Logs, check_trackers
 from grpokern._plot_run import draw
 from grpokern._policy import merged
 from grpokern._ranks import Ranks
+from grpokern._sigterm import STATUS, deferred_sigterm
+from grpokern._stall import STEPS, why_stalled
 
 # Format 1 had fewer settings, no digest of the problems and no LoRA. It reads as format 2 with their defaults.
 FORMAT = 2
@@ -38,18 +43,26 @@ class Run(ExitStack):
     """A `with` block that holds the folder. A new run writes nothing before `start`, so a bad one leaves no trace."""
 
     folder: Path
+    began: datetime  # the first attempt's start, for chat templates that print the date
     _logs: Logs
 
     def __init__(self, config: Config, ranks: Ranks) -> None:
         super().__init__()
         self._config, self._ranks = config, ranks
         self._stored: dict[str, Any] | None = None  # the run.json of the run to continue
+        self._warned = False
         ranks.agree({name: value for name, value in dataclasses.asdict(config).items() if name != "device"})
         try:
             ranks.on_first(self._check)
+            self.began = ranks.on_first(lambda: self._stored["began"] if self._stored else datetime.now())
         except BaseException:
             self.close()
             raise
+
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> Any:
+        if isinstance(error, WriteError):
+            error.add_note("Saved steps are safe: continue with --resume")
+        return super().__exit__(kind, error, trace)
 
     def _check(self) -> None:
         check_trackers(self._config)
@@ -77,6 +90,8 @@ class Run(ExitStack):
                 f"resume: {self.folder} has lost its checkpoint.pt, and starting again would overwrite its model. "
                 "To train that further, name it as the model of a new run"
             )
+        if (self.folder / "checkpoint.pt").exists():
+            _check_bytes(self.folder / "checkpoint.pt")
 
     def _check_empty(self) -> None:
         if any(path.name not in (LOCK, "run.json.partial") for path in self.folder.glob("*")):
@@ -95,7 +110,16 @@ class Run(ExitStack):
         if saved:
             step, lines = self._ranks.gather(lambda: self._restore(model, optimizer))[0]
         self._ranks.on_first(lambda: self._open(step, lines, problems))
+        self._got_sigterm = self.enter_context(deferred_sigterm())
         return step
+
+    def is_stopping(self) -> bool:
+        """Whether any rank has had a SIGTERM since `start`. Save, and then call `stop`."""
+        return any(self._ranks.gather(self._got_sigterm))
+
+    def stop(self, step: int) -> NoReturn:
+        self._ranks.say(f"Stopped by SIGTERM at step {step}. Continue with --resume --out {self.folder}")
+        raise SystemExit(STATUS)
 
     def _claim(self) -> tuple[Path, bool]:
         if self._stored is None:
@@ -107,14 +131,18 @@ class Run(ExitStack):
             self._check_empty()  # another run may have come and gone
         return self.folder, (self.folder / "checkpoint.pt").exists()
 
-    def _restore(self, model: Any, optimizer: torch.optim.Optimizer) -> tuple[int, dict[str, list[str]]]:
+    def _read_checkpoint(self) -> dict[str, Any]:
         path = self.folder / "checkpoint.pt"
         with path.open("rb") as file:
             try:
-                state = torch.load(file, map_location="cpu", weights_only=True)
+                state: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
             except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
                 raise ValueError(f"resume: {path} is damaged: {error}") from None
         _check_format(path, state)
+        return state
+
+    def _restore(self, model: Any, optimizer: torch.optim.Optimizer) -> tuple[int, dict[str, list[str]]]:
+        path, state = self.folder / "checkpoint.pt", self._read_checkpoint()
         if state["step"] > self._config.steps:
             raise ValueError(f"steps is {self._config.steps}, but the run in {self.folder} is at step {state['step']}")
         if _shapes(state["model"]) != _shapes(_trained_weights(model)):
@@ -129,6 +157,7 @@ class Run(ExitStack):
         if self._stored is not None and not (self.folder / "checkpoint.pt").exists():
             shutil.rmtree(self.folder / "model", ignore_errors=True)  # untrained, from a format 1 run of 0 steps
         settings = {"format": FORMAT, "config": dataclasses.asdict(self._config), "problems": problems}
+        settings["began"] = self.began.isoformat()
         with replacing(self.folder / "run.json") as file:
             file.write(json.dumps(settings, indent=2).encode())
         self._logs = Logs(self.folder, lines, step)
@@ -143,6 +172,10 @@ class Run(ExitStack):
         for name, new in records.items():
             if new:
                 self._logs.write(name, step, new)
+        why = "metrics" in records and why_stalled(self._logs.records("metrics", STEPS), self._config.max_new_tokens)
+        if why and not self._warned:
+            self._warned = True
+            warnings.warn(why, stacklevel=1)
 
     def save(self, step: int, model: Any, optimizer: torch.optim.Optimizer, tokenizer: Any) -> None:
         self._ranks.on_first(lambda: self._save(step, model, optimizer, tokenizer))
@@ -154,15 +187,14 @@ class Run(ExitStack):
             "optimizer": optimizer.state_dict(),
             "logs": self._logs.lines,
         }
-        with replacing(self.folder / "checkpoint.pt") as file:
+        with replacing(self.folder / "checkpoint.pt") as file, serialization.patch("save.compute_crc32", True):
             torch.save({"format": FORMAT, "step": step, **state}, file)
         if self._config.lora_rank:
-            _export(self.folder / "adapter", model, tokenizer, save_embedding_layers=False)
+            export(self.folder / "adapter", model, tokenizer)
             if step != self._config.steps:
                 return
             model = merged(self._config, state["model"])
-        # With all weights in one file, replacing that takes the folder from one whole model to the next.
-        _export(self.folder / "model", model, tokenizer, max_shard_size=1 << 60)
+        export(self.folder / "model", model, tokenizer)
 
     def plot(self) -> None:
         self._ranks.on_first(self._plot)
@@ -190,10 +222,30 @@ def _check_format(path: Path, stored: Any) -> None:
         raise ValueError(f"resume: {path} has format {found}, and this version of grpokern reads 1 to {FORMAT}")
 
 
+def _check_bytes(path: Path) -> None:
+    """torch writes a checksum for each part of the archive, and does not read them."""
+    with path.open("rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                # torch can be told to leave them all at zero.
+                wrong = archive.testzip() if any(part.CRC for part in archive.infolist()) else None
+            reason = wrong and f"its part {wrong} is not as it was saved"
+        except Exception as error:  # a damaged index can make the reader raise anything
+            reason = str(error) or type(error).__name__
+    if reason:
+        raise ValueError(
+            f"resume: {path} is damaged: {reason}. Nothing was changed. Restore the file from a copy, "
+            f"or start a new run from the model that is saved in {path.parent}"
+        )
+
+
 def _read_settings(path: Path) -> dict[str, Any]:
     try:
         stored: dict[str, Any] = json.loads(path.read_bytes())
-    except ValueError as error:
+        # Folders with no such entry had their prompts made when this file was last written.
+        began = datetime.fromtimestamp(path.stat().st_mtime)
+        began = datetime.fromisoformat(stored["began"]) if "began" in stored else began
+    except (ValueError, TypeError) as error:
         raise ValueError(f"resume: {path} is damaged: {error}") from None
     _check_format(path, stored)
     if not isinstance(stored.get("config"), dict):
@@ -201,7 +253,7 @@ def _read_settings(path: Path) -> dict[str, Any]:
     settings = {
         setting.name: stored["config"].get(setting.name, setting.default) for setting in dataclasses.fields(Config)
     }
-    return stored | {"config": settings}
+    return stored | {"config": settings, "began": began}
 
 
 def _trained_weights(model: Any) -> dict[str, torch.Tensor]:
@@ -211,12 +263,3 @@ def _trained_weights(model: Any) -> dict[str, torch.Tensor]:
 
 def _shapes(weights: dict[str, torch.Tensor]) -> dict[str, torch.Size]:
     return {name: weight.shape for name, weight in weights.items()}
-
-
-def _export(folder: Path, model: Any, tokenizer: Any, **options: Any) -> None:
-    # Or each checkpoint would leave a progress bar in the terminal.
-    hook = logging.set_tqdm_hook(lambda bar, args, keywords: bar(*args, **keywords | {"disable": True}))
-    try:
-        replace_files(folder, lambda to: (model.save_pretrained(to, **options), tokenizer.save_pretrained(to)))
-    finally:
-        logging.set_tqdm_hook(hook)

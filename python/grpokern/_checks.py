@@ -1,10 +1,12 @@
 """Checks of plain arguments, with messages that name them."""
 
+import re
 from collections.abc import Iterable, Sized
 from numbers import Integral, Real
 from typing import Any
 
 MAX_ROWS = 1 << 24  # prompts x samples in one call
+MAX_NEW_TOKENS = 1 << 24  # fp32 positions are exact up to here
 ROWS_AT_ONCE = {"cuda": 1024, "cpu": 256}  # that the engine decodes
 MAX_PACKED = 1 << 30  # tokens or segments in one pass: GK_MAX_TOKENS
 
@@ -23,6 +25,11 @@ def number(name: str, value: object, low: float, high: float) -> float:
     if not low <= float(value) <= high:  # NaN fails too
         raise ValueError(f"{name} must be between {low:g} and {high:g}, got {value}")
     return float(value)
+
+
+def check_device_name(device: str | None) -> None:
+    if device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", device):
+        raise ValueError(f"device must be cpu, cuda or cuda:N, not {device!r}")
 
 
 def at_most(name: str, items: object, limit: int, unit: str) -> None:

@@ -2,14 +2,19 @@
 
 import argparse
 import json
+import re
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
 import _grpokern
 from grpokern import _cli_eval, _cli_profile, _cli_train, _cli_tune
+from grpokern._checks import check_device_name
+from grpokern._terminal import printable
 
 _COMMANDS = {"eval": _cli_eval, "profile": _cli_profile, "train": _cli_train, "tune": _cli_tune}
+_NO_MEMORY = re.compile("CUDA out of memory|can't allocate memory")
+_SAVE_MEMORY = "Fewer or shorter completions at a time need less, and so does a smaller model or data set."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,31 +34,40 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         runners[args.command](args)
-    except (ValueError, OSError, MemoryError, FloatingPointError) as error:
-        print(f"grpokern {args.command}: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
-        return 1
     except KeyboardInterrupt:
         return 130
+    except Exception as error:
+        if (message := _explain(error)) is None:
+            raise
+        lines = [f"grpokern {args.command}: {message}", *getattr(error, "__notes__", ())]
+        print(printable("\n".join(lines)), file=sys.stderr)
+        return 1
     return 0
+
+
+def _explain(error: Exception) -> str | None:
+    """None for an error that is not the user's to mend, and so needs its traceback."""
+    # torch's allocators raise RuntimeError.
+    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error))):
+        return f"out of memory{f': {error}' if str(error) else ''}\n{_SAVE_MEMORY}"
+    if isinstance(error, ValueError | OSError | FloatingPointError):
+        return str(error) or type(error).__name__
+    return None
 
 
 def _info(_: argparse.Namespace) -> None:
     import torch
 
+    from grpokern._device import try_gpu
+
     print(f"back ends built: {', '.join(_grpokern.backends())}")
     print(f"torch {torch.__version__}, transformers {version('transformers')}")
     print(f"cpu: usable: {_grpokern.describe('cpu', 0, (0, torch.get_num_threads()))}")
-    if "cuda" not in _grpokern.backends():
-        print("cuda: not usable: grpokern was built without it. Reinstall it with GRPOKERN_CUDA=1")
-        return
-    for device in range(max(1, torch.cuda.device_count())):
+    for index in range(max(1, torch.cuda.device_count())):
         try:
-            name = _grpokern.describe("cuda", device, (0, 1))
-        except (RuntimeError, ValueError) as error:
-            print(f"cuda:{device}: not usable: {error}")
-        else:
-            state = "usable" if torch.cuda.is_available() else "not usable: this torch can't use CUDA"
-            print(f"cuda:{device}: {state}: {name}")
+            print(f"cuda:{index}: usable: {try_gpu(index)}")
+        except ValueError as error:
+            print(f"cuda:{index}: not usable: {error}")
 
 
 def _add_generate_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,6 +75,7 @@ def _add_generate_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", required=True, help="a hub id or a folder")
     parser.add_argument("--raw", action="store_true", help="continue the text as it is, with no chat template")
     parser.add_argument("--json", action="store_true", help="print a JSON object for each sample")
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
     options = parser.add_argument_group("sampling, as in grpokern.generate")
     options.add_argument("-n", "--n", type=int, default=argparse.SUPPRESS, help="samples of each prompt")
     for name in ("max-new-tokens", "min-new-tokens", "top-k", "seed", "kv-cache-bytes"):
@@ -71,14 +86,16 @@ def _add_generate_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _generate(args: argparse.Namespace) -> None:
+    check_device_name(args.device)
     from grpokern._generate import generate
-    from grpokern._loading import load_tokenizer
+    from grpokern._loading import find_device, load_tokenizer, loading_on
 
-    options = {k: v for k, v in vars(args).items() if k not in ("command", "model", "prompts", "raw", "json")}
+    options = {k: v for k, v in vars(args).items() if k not in ("command", "model", "prompts", "raw", "json", "device")}
     tokenizer = load_tokenizer(args.model)
     chat = not args.raw and tokenizer.chat_template is not None
     prompts = [[{"role": "user", "content": text}] if chat and text else text for text in args.prompts]
-    out = generate(args.model, prompts, tokenizer=tokenizer, **options)
+    with loading_on(find_device(args.device)):
+        out = generate(args.model, prompts, tokenizer=tokenizer, **options)
     n = len(out) // len(prompts)
     for row, text in enumerate(out.texts or []):
         if args.json:
@@ -87,5 +104,5 @@ def _generate(args: argparse.Namespace) -> None:
             record |= {"logprobs": out.logprobs[row, : len(ids)].tolist(), "truncated": out.truncated[row]}
             print(json.dumps(record))
         else:
-            print(f"--- prompt {row // n + 1}, sample {row % n + 1}\n{text}" if len(out) > 1 else text)
+            print(printable(f"--- prompt {row // n + 1}, sample {row % n + 1}\n{text}" if len(out) > 1 else text))
     print(f"{out.stats.tokens} tokens in {out.stats.seconds:.2f} s", file=sys.stderr)

@@ -41,6 +41,7 @@ def run(args: argparse.Namespace) -> None:
     if args.problems is not None:
         integer("problems", args.problems, 1, MAX_ROWS)
 
+    from grpokern._atomic import replacing
     from grpokern._batch import sample_record
     from grpokern._evaluation import mean_reward, pass_at
     from grpokern._logs import json_line
@@ -57,8 +58,9 @@ def run(args: argparse.Namespace) -> None:
     result = batch.with_reward_metrics(result | {"max_new_tokens": config.max_new_tokens} | mean_reward(batch))
     ranks.say(json_line(result).rstrip() if args.json else _table(result))
     if out and ranks.index == 0:
-        with out.open("x") as file:
-            file.writelines(json_line(sample_record(batch, problems, row)) for row in range(rewards.size))
+        with replacing(out) as file:
+            file.writelines(json_line(sample_record(batch, problems, row)).encode() for row in range(rewards.size))
+            _check_new(out)  # another command may have made it by now
 
 
 def _check_new(path: Path) -> None:
@@ -86,6 +88,8 @@ def _sample(config: Config, args: argparse.Namespace, ranks: Any) -> tuple[Any, 
         problems = load_eval_problems(config.data, None, args.problems, **reading)
     if not problems:
         raise ValueError(f"training on {config.data} holds no problem out")
+    if len(problems) * args.samples > MAX_ROWS:
+        raise ValueError(f"{len(problems)} problems x {args.samples} samples is past the limit of {MAX_ROWS}")
 
     tokenizer = load_tokenizer(config.model)
     # The precision that training samples in.

@@ -3,10 +3,11 @@
 import dataclasses
 import math
 import os
-import re
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, get_args
+
+from grpokern._checks import MAX_NEW_TOKENS, MAX_ROWS, check_device_name
 
 # What a setting left at None becomes: on the built-in task, and on any other data.
 DATA_DEFAULTS: dict[str, tuple[Any, Any]] = {
@@ -78,8 +79,14 @@ class Config:
             if plain == "":
                 raise ValueError(f"{name} is empty")
             object.__setattr__(self, name, plain)
-        if self.device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", self.device):
-            raise ValueError(f"device must be cpu, cuda or cuda:N, not {self.device!r}")
+        if self.prompts_per_step * self.group_size > MAX_ROWS:
+            raise ValueError(
+                f"prompts_per_step x group_size is {self.prompts_per_step} x {self.group_size}, "
+                f"past the limit of {MAX_ROWS} completions in a step"
+            )
+        if (self.max_new_tokens or 0) > MAX_NEW_TOKENS:
+            raise ValueError(f"max_new_tokens is {self.max_new_tokens}, past the limit of {MAX_NEW_TOKENS}")
+        check_device_name(self.device)
         if not set(tracker_names(self)) <= set(_TRACKERS):
             raise ValueError(f"report_to must be {', '.join(_TRACKERS)} or both with a comma, not {self.report_to!r}")
 

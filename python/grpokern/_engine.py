@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from itertools import accumulate, chain
@@ -16,15 +16,15 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 import _grpokern
-from grpokern._checks import integer, number
-from grpokern._device import queue_on
+from grpokern._checks import MAX_NEW_TOKENS, integer, number
+from grpokern._device import available_bytes, queue_on
 from grpokern._model import check_positions, find_decoder
 from grpokern._sharding import gathered
 from grpokern._spelling import pack, spellings
+from grpokern._storage import held_in_place
 from grpokern._tuned import stored_table
 from grpokern._weights import Weights, read_weights
 
-MAX_NEW_TOKENS = 1 << 24  # fp32 positions are exact up to here
 TINY = 1e-30  # it and its inverse fit in fp32
 _DRAW = np.dtype([("token", np.int32), ("logprob", np.float32)])
 
@@ -111,7 +111,11 @@ def run(
     check_positions(decoder, max(len(prompt.ids) for prompt in counts) + sampling.max_new_tokens - 1)
     if (total := sum(len(prompt.padding) + len(prompt.ids) for prompt in counts)) >= 1 << 31:
         raise ValueError(f"prompts: the distinct ones have {total} tokens, past the limit of {(1 << 31) - 1}")
-    with gathered(model), _progress_bar(len(rows) * sampling.max_new_tokens, progress) as report:
+    with (
+        gathered(model),
+        held_in_place(decoder) if decoder.device.type == "cpu" else nullcontext(),
+        _progress_bar(len(rows) * sampling.max_new_tokens, progress) as report,
+    ):
         weights = read_weights(decoder, dtype)
         tuned = stored_table(weights.embedding.device)
         samples, counters, _ = call(weights, tuned, counts, sampling, endings, kv_cache_bytes, report)
@@ -175,6 +179,4 @@ def _spare_bytes(device: torch.device) -> int:
     """The most that a growing cache may take, leaving room for scratch and for others."""
     if device.type == "cpu":
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-    stats = torch.cuda.memory_stats_as_nested_dict(device)
-    cached = stats["reserved_bytes"]["all"]["current"] - stats["allocated_bytes"]["all"]["current"]
-    return int(0.8 * (torch.cuda.mem_get_info(device)[0] + cached))
+    return int(0.8 * available_bytes(device))

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from grpokern import _engine
 from grpokern._checks import MAX_ROWS, integer, listed
-from grpokern._loading import load_model, load_tokenizer
+from grpokern._loading import has_tokenizer, load_model, load_tokenizer
 from grpokern._model import find_decoder
 from grpokern._prompts import as_batch, encode_prompts, is_text
 from grpokern._rollout import Rollout, Stats
@@ -62,6 +62,7 @@ def generate(
     if len(batch) * n > MAX_ROWS:
         raise ValueError(f"n: {len(batch)} prompts x {n} samples is past the limit of {MAX_ROWS} rows")
 
+    by_name = isinstance(model, str | os.PathLike)
     if isinstance(model, str | os.PathLike):
         model = load_model(model, dtype=dtype)
     decoder = find_decoder(model)
@@ -69,13 +70,16 @@ def generate(
         if not decoder.name_or_path:
             raise ValueError("tokenizer: text prompts and stop strings need one, and this model was not loaded by name")
         tokenizer = load_tokenizer(decoder.name_or_path)
+    eos_source = tokenizer
+    if tokenizer is None and eos_token_id is None and by_name and has_tokenizer(decoder.name_or_path):
+        eos_source = load_tokenizer(decoder.name_or_path)  # a chat model's config may lack the end of a turn
 
     started = time.perf_counter()
     prompt_ids = encode_prompts(batch, tokenizer)
     vocab = decoder.config.vocab_size
     _check_prompts(prompt_ids, vocab, decoder.config.max_position_embeddings)
     rows = [row for ids in prompt_ids for row in [_engine.Prompt(tuple(ids))] * n]
-    endings = _engine.Endings(_eos_ids(eos_token_id, decoder, tokenizer, vocab), stops, tokenizer)
+    endings = _engine.Endings(_eos_ids(eos_token_id, decoder, eos_source, vocab), stops, tokenizer)
     samples, counters = _engine.run(model, rows, sampling, endings, dtype, kv_cache_bytes, progress)
 
     lengths = np.array([len(sample.draws) for sample in samples])

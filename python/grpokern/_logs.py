@@ -66,8 +66,9 @@ class Logs:
                 for tracker in self._trackers:
                     tracker.log(numbers, step=step)
 
-    def records(self, name: str) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in self.lines[name]]
+    def records(self, name: str, last: int = 0) -> list[dict[str, Any]]:
+        """All, or only the `last` so many."""
+        return [json.loads(line) for line in self.lines[name][-last:]]
 
     def close(self) -> None:
         while self._trackers:
@@ -81,5 +82,5 @@ def _drop_after(step: int, path: Path) -> None:
             try:
                 if line.endswith(b"\n") and json.loads(line)["step"] <= step:
                     new.write(line)
-            except ValueError:
+            except (ValueError, LookupError, TypeError):
                 continue

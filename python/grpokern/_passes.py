@@ -14,6 +14,7 @@ import torch
 
 from grpokern._batch import Batch
 from grpokern._config import Config
+from grpokern._device import available_bytes, free_bytes
 from grpokern._model import find_decoder, layers_of
 
 T = TypeVar("T")
@@ -59,7 +60,7 @@ class Passes:
             torch.cuda.empty_cache()
             message = f"a pass of {tokens} tokens ran out of memory; passes now have at most {self._ceiling}"
             warnings.warn(message, stacklevel=2)
-        if self._model.device.type == "cuda" and torch.cuda.mem_get_info(self._model.device)[0] < _DRIVER_BYTES:
+        if self._model.device.type == "cuda" and free_bytes(self._model.device) < _DRIVER_BYTES:
             torch.cuda.empty_cache()
         return results
 
@@ -67,7 +68,7 @@ class Passes:
         device = self._model.device
         if self._asked or device.type == "cpu":
             return list(micro_batches(groups, batch, int(min(self._asked or _CPU_TOKENS, self._ceiling))))
-        fitting = (_USABLE * _available_bytes(device) - self._fixed_bytes) / self._token_bytes
+        fitting = (_USABLE * available_bytes(device) - self._fixed_bytes) / self._token_bytes
         return even_micro_batches(groups, batch, int(min(max(fitting, _FEWEST_TOKENS), _MOST_TOKENS, self._ceiling)))
 
 
@@ -110,15 +111,6 @@ def even_micro_batches(groups: Sequence[range], batch: Batch, budget: int) -> li
         return cuts
     least = bisect.bisect_left(budgets, True, key=lambda b: len(list(micro_batches(groups, batch, b))) <= len(cuts))
     return list(micro_batches(groups, batch, budgets[least]))
-
-
-def _available_bytes(device: torch.device) -> float:
-    """What torch could still allocate, its own cache included."""
-    index = torch.cuda.current_device() if device.index is None else device.index
-    free, total = torch.cuda.mem_get_info(index)
-    stats = torch.cuda.memory_stats_as_nested_dict(index)
-    reserved, allocated = (stats[f"{kind}_bytes"]["all"]["current"] for kind in ("reserved", "allocated"))
-    return float(min(free + reserved, total * torch.cuda.get_per_process_memory_fraction(index)) - allocated)
 
 
 def _cost(decoder: Any) -> tuple[int, int]:

@@ -21,7 +21,7 @@ from tqdm.auto import tqdm
 
 from grpokern import _engine
 from grpokern._data import Problem
-from grpokern._loading import default_device
+from grpokern._loading import find_device
 from grpokern._task import Task
 
 T = TypeVar("T")
@@ -114,9 +114,7 @@ def equals_adjacent(problems: list[Problem], task: Task) -> list[Problem]:
 
 def find_ranks(device: str | None) -> Ranks:
     """Joins the launcher's other processes, if there is a launcher. Each then takes the GPU of its local rank."""
-    asked, gpus = torch.device(device or default_device()), torch.cuda.device_count()
-    if asked.type == "cuda" and (asked.index or 0) >= gpus:
-        raise ValueError(f"device is {device}, but torch sees {gpus} GPUs")
+    asked, gpus = find_device(device), torch.cuda.device_count()
     several = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "LOCAL_RANK" in os.environ
     if not (several or dist.is_torchelastic_launched()):
         return Ranks(asked)

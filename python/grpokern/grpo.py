@@ -11,6 +11,7 @@ that Dr. GRPO removes from GRPO. Rollouts read the weights that the optimizer wr
 import math
 import warnings
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from grpokern._checkpoint import Run
 from grpokern._clock import Clock
 from grpokern._config import Config, with_data_defaults
 from grpokern._data import Problem, load_problems
+from grpokern._device import upload
 from grpokern._evaluation import Z, mean_reward
 from grpokern._loading import load_tokenizer
 from grpokern._model import find_decoder, layers_of
@@ -69,7 +71,7 @@ def train(config: Config, reward: Reward | None = None, dataset: Any = None) -> 
     ranks = find_ranks(config.device)
 
     with Run(config, ranks) as run:
-        state = ranks.together(lambda: _prepare(config, reward, dataset, ranks=ranks))
+        state = ranks.together(lambda: _prepare(config, reward, dataset, ranks=ranks, now=run.began))
         done = run.start(state.model, state.optimizer, map(state.task.prompt_ids, state.problems))
         where = ranks.device if ranks.count == 1 else f"{ranks.count} ranks"
         ranks.say(f"Training on {where} with {len(state.problems)} problems, from step {done}, in {run.folder}")
@@ -82,8 +84,11 @@ def train(config: Config, reward: Reward | None = None, dataset: Any = None) -> 
                     bar.set_postfix(reward=f"{metrics['reward']:.3f}", length=f"{metrics['length']:.0f}", refresh=False)
                     bar.update()
                 # A checkpoint comes before its step's evaluation, which a resumed run therefore makes again.
-                if saving := step == config.steps or (step > done and step % config.save_every == 0):
+                stopping = run.is_stopping()
+                if saving := step == config.steps or (step > done and (stopping or step % config.save_every == 0)):
                     run.save(step, state.model, state.optimizer, state.task.tokenizer)
+                if stopping:
+                    run.stop(step)
                 due = step in (0, config.steps) or (config.eval_every and step % config.eval_every == 0)
                 if due and state.held_out:
                     run.log(step, eval=[_evaluate(state, step)])
@@ -102,6 +107,7 @@ def _prepare(
     model: Any = None,
     tokenizer: Any = None,
     ranks: Ranks | None = None,
+    now: datetime | None = None,
 ) -> _State:
     """Loads all that a step needs, what is quick to check first. Writes nothing."""
     config, ranks = with_data_defaults(config, dataset), ranks or find_ranks(config.device)
@@ -123,7 +129,7 @@ def _prepare(
     if config.compile:
         _compile_layers(model)
     prompting: dict[str, Any] = {"max_prompt_tokens": config.max_prompt_tokens, "system_prompt": config.system_prompt}
-    task = Task(tokenizer, reward, problems + held_out, model.config.max_position_embeddings, **prompting)
+    task = Task(tokenizer, reward, problems + held_out, model.config.max_position_embeddings, now=now, **prompting)
 
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, config.learning_rate, _BETAS, weight_decay=0, fused=True)
@@ -220,7 +226,7 @@ def _accumulate_gradient(state: _State, batch: Batch, starting: Tensor, first: b
 
     def one_pass(rows: list[int]) -> Tensor:
         longest = max(len(batch.completion_ids[row]) for row in rows)
-        at = torch.tensor(rows).to(device, non_blocking=True), slice(longest)
+        at = upload(torch.tensor(rows), device), slice(longest)
         if first and state.reference is not None:
             with torch.no_grad(), state.reference() as reference:
                 anchor[at] = score_rows(reference, rows, entropy=False).logprobs

@@ -1,0 +1,71 @@
+"""Keeps a CPU model's weights where they are while the engine reads them.
+
+Sharing a tensor with another process, as `multiprocessing.Queue.put` does from its own thread, frees the memory under
+every view of it. No reference prevents that, but torch first waits for whatever it finds in its table of moves.
+"""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+import torch.storage
+from torch import nn
+
+_moves: dict[int, Any] = torch.storage._share_memory_map
+_changed = threading.Condition(torch.storage._share_memory_lock)
+
+
+class _Hold:
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self.storage, self.readers = storage, 0
+
+    def __enter__(self) -> None:
+        """Called by the thread that wants to move the storage."""
+        with _changed:
+            _changed.wait_for(lambda: not self.readers)
+        # The move that torch goes on to make is not in the table, so the next rollout would not wait for it.
+        self.storage.share_memory_()
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+
+@contextmanager
+def held_in_place(model: nn.Module) -> Iterator[None]:
+    with ExitStack() as holds:
+        for tensor in chain(model.parameters(), model.buffers()):
+            if type(tensor) in (torch.Tensor, nn.Parameter) and tensor.is_cpu and tensor.layout == torch.strided:
+                holds.callback(_release, _acquire(tensor.untyped_storage()))
+        yield
+
+
+def _acquire(storage: torch.UntypedStorage) -> _Hold:
+    while True:
+        with _changed:
+            entry = _moves.setdefault(storage._cdata, _Hold(storage))
+            if isinstance(entry, _Hold):
+                entry.readers += 1
+                return entry
+        with entry:  # a move that is under way
+            pass
+
+
+def _release(hold: _Hold) -> None:
+    with _changed:
+        hold.readers -= 1
+        if not hold.readers:
+            del _moves[hold.storage._cdata]
+            _changed.notify_all()
+
+
+def _forget_holds() -> None:
+    """The rollouts of other threads don't go on in a forked child."""
+    for key in [key for key, entry in _moves.items() if isinstance(entry, _Hold)]:
+        del _moves[key]
+
+
+os.register_at_fork(after_in_child=_forget_holds)
