@@ -5,6 +5,7 @@ import torch
 from transformers import TrainerCallback
 
 import grpokern
+from hub import hub  # noqa: F401
 from models import FAMILIES, tiny_model
 from trainers import (
     assert_same,

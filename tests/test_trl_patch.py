@@ -13,12 +13,16 @@ from scipy.stats import chisquare
 from transformers import AutoModelForCausalLM, GPT2Config, Trainer, TrainerCallback, TrainingArguments
 
 import grpokern
+from grpokern import _hf_layer
+from hub import hub, kernelized, on_a_gpu  # noqa: F401
 from models import VOCAB, hf_logprobs, tiny_model
 from trainers import (
     EOS,
     assert_same,
     assert_same_gradients,
+    complete_with,
     fix_completions,
+    flat,
     make_trainer,
     prompts_per_update,
     recorded_rollouts,
@@ -55,6 +59,30 @@ def test_each_rollout_follows_the_weights_of_its_step(tmp_path, rollouts, kind, 
     ours = train(grpokern.patch(make_trainer(tmp_path, **settings), strict=True))
     assert len(rollouts) == 2
     assert_same_gradients(ours, train(replay(make_trainer(tmp_path, **settings), rollouts)))
+
+
+@pytest.mark.usefixtures("on_a_gpu")
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+def test_a_model_with_hub_kernels_trains_on_the_fast_path(tmp_path, backend, rollouts, lora):
+    def trainer():
+        model = tiny_model("qwen3", head_dim=64, initializer_range=0.05)
+        made = make_trainer(tmp_path, target=backend, model=model, lora=lora, beta=0.1)
+        if not kernelized(made.model):
+            pytest.skip("this transformers uses no Hub kernels by default")
+        return made
+
+    patched = grpokern.patch(trainer(), strict=True)
+    with mock.patch.object(_hf_layer, "_forward", wraps=_hf_layer._forward) as lean:
+        ours = train(patched)
+    assert {"RMSNorm", "rotary_pos_emb"} <= kernelized(patched.model)
+    assert len(rollouts) == 2 and prompts_per_update(ours) == [1] * 8
+    assert lean.call_count >= 2 * len(ours.passes)
+    if backend.device.type == "cpu":
+        assert_same_gradients(ours, train(replay(trainer(), rollouts)))
+    else:
+        drawn = iter([[draws["token"].tolist() for draws in rows] for rows in rollouts])
+        expected = flat(train(complete_with(trainer(), lambda _: next(drawn))).gradients[0])
+        assert torch.dist(flat(ours.gradients[0]), expected) < 0.1 * expected.norm()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """TRL trainers over tiny models, and what is needed to compare two runs."""
 
-import os
 import random
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -45,7 +44,6 @@ def reward(completion_ids, **_):
     return [sum(ids) % 7 / 7 for ids in completion_ids]
 
 
-@mock.patch.dict(os.environ, USE_HUB_KERNELS="0")  # or newer transformers would fetch some at each load
 def make_trainer(
     folder, kind="GRPO", *, target=None, model=None, lora=False, prompts=None, subclass=None, extra=None, **settings
 ):

@@ -15,10 +15,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, rms_norm
 
+from grpokern._altered import alteration
 from grpokern._dualkv import dualkv_attention
 from grpokern._hf_attention import check_dtype
-from grpokern._model import FAMILIES, is_altered, layers_of
+from grpokern._model import FAMILIES, layers_of
 from grpokern._rope import Rotation, rotated_attention, rotation_of
+from grpokern._sharding import all_modules
 
 _MOST_JOINED = 1 << 22  # elements of q's matrix. Wider layers keep a GPU busy anyway, and the copy takes memory
 
@@ -45,7 +47,10 @@ def is_linear_stock() -> bool:
 
 
 def _is_hooked(module: Any) -> bool:
-    return bool(is_altered(module) or module._backward_hooks or module._backward_pre_hooks)
+    # Accelerate's hook may move a part's inputs to another device.
+    return bool(
+        alteration(module) or module._backward_hooks or module._backward_pre_hooks or "_hf_hook" in vars(module)
+    )
 
 
 def _is_stock(module: Any, name: str) -> bool:
@@ -64,7 +69,7 @@ def _is_plain(layer: Any, family: str) -> bool:
         type(layer).__name__ == f"{family}DecoderLayer"
         and "forward" not in vars(layer)
         and all(_is_stock(norm, f"{family}RMSNorm") for norm in norms)
-        and not any(_is_hooked(part) for child in layer.children() for part in child.modules())
+        and not any(_is_hooked(part) for child in layer.children() for part in all_modules(child))
     )
 
 
@@ -101,7 +106,14 @@ def _forward(layer: Any, hidden: Tensor, rotation: Rotation, layout: Any) -> Ten
     residual = _add_projection(residual, attention.o_proj, attended.flatten(1))
 
     x, mlp = _norm(layer.post_attention_layernorm, residual).to(dtype), layer.mlp
-    return _add_projection(residual, mlp.down_proj, mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x)).unsqueeze(0)
+    gated = _activate(mlp.act_fn, mlp.gate_proj(x)) * mlp.up_proj(x)
+    return _add_projection(residual, mlp.down_proj, gated).unsqueeze(0)
+
+
+def _activate(module: Any, x: Tensor) -> Tensor:
+    """Never by a Hub kernel: the one for evaluation mode may have no backward."""
+    kind = type(module)
+    return cast(Tensor, kind.forward(module, x) if hasattr(kind, "kernel_layer_name") else module(x))
 
 
 def _is_matrix(module: Any) -> bool:

@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 from _grpokern import UnsupportedError
-from grpokern._sharding import all_modules, is_sharding_hook
+from grpokern._altered import alteration
+from grpokern._sharding import all_modules
 
 # The prefix of each family's class names. All share one layout of modules.
 FAMILIES = {"qwen2": "Qwen2", "qwen3": "Qwen3", "llama": "Llama", "mistral": "Mistral", "smollm3": "SmolLM3"}
@@ -83,38 +84,10 @@ def check_unmodified(decoder: Any) -> None:
         raise UnsupportedError(f"model: {type(decoder).__name__} has its own forward, which the engine would skip")
     if decoder.config.hidden_act not in ("silu", "swish"):
         raise UnsupportedError(f"model: the activation '{decoder.config.hidden_act}' is not supported, only SiLU")
-    for module in filter(is_altered, all_modules(decoder)):
-        name = next(name for name, other in decoder.named_modules() if other is module)
-        if _has_hook(module):
-            raise UnsupportedError(f"model: {name or 'it'} has a forward hook, which the engine would skip")
-        raise UnsupportedError(
-            f"model: the forward of {name or 'the model'} was replaced, and the engine would skip it"
-        )
-
-
-def is_altered(module: nn.Module) -> bool:
-    """Whether calling it does more than its class's forward."""
-    if not (module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__):
-        return False
-    return _has_hook(module) or _has_other_forward(module)
-
-
-def _has_hook(module: nn.Module) -> bool:
-    hooks = module._forward_hooks, module._forward_pre_hooks
-    return not all(_is_inert(hook) for table in hooks for hook in table.values())
-
-
-def _has_other_forward(module: nn.Module) -> bool:
-    forward = vars(module).get("forward")
-    if forward is None or "_orig_mod" in module._modules:
-        return False
-    forward = getattr(forward, "grpokern_replaced", forward)  # score() is running in another thread
-    if "_original_forward" in vars(module):  # Accelerate only turns autocast on
-        forward = module._original_forward
-    function = getattr(forward, "__func__", None)
-    # TRL's passes ordinary calls on to the stock one. It takes that one's name, but not its globals.
-    from_trl = getattr(function, "__globals__", {}).get("__name__") == "trl.trainer.utils"
-    return forward is not None and function is not type(module).forward and not from_trl
+    for module in all_modules(decoder):
+        if found := alteration(module):
+            name = next(name for name, other in decoder.named_modules() if other is module)
+            raise UnsupportedError(f"model: {found.replace('{}', name or 'the model')}, which the engine would skip")
 
 
 def own_class(module: Any, name: str) -> type:
@@ -139,13 +112,3 @@ def check_tensor(tensor: torch.Tensor, name: str) -> None:
         raise UnsupportedError(
             f"model: {name} is on the {tensor.device.type} device, and only cpu and cuda are supported"
         )
-
-
-def _is_inert(hook: Any) -> bool:
-    """Libraries' own hooks that leave values as they are."""
-    name = getattr(hook, "__name__", "")
-    return is_sharding_hook(hook) or name in (
-        "make_inputs_require_grads",
-        "make_inputs_require_grad",
-        "output_capturing_hook",
-    )

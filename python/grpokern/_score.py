@@ -11,14 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from _grpokern import UnsupportedError
+from grpokern._altered import ignores_values
 from grpokern._checks import number
 from grpokern._dualkv import Layout
 from grpokern._head import linear_head, wrapped_head
 from grpokern._hf_attention import packed_call
 from grpokern._hf_layer import is_linear_stock, lean_call
+from grpokern._hub_kernels import make_differentiable
 from grpokern._model import check_positions, find_decoder, layers_of, own_class
 from grpokern._packing import pack, read_rows
-from grpokern._sharding import is_sharded, is_sharding_hook
+from grpokern._sharding import all_modules, is_sharded
 
 _COLDEST_GRADIENT = 0.01  # below this, fp32 rounding of logits / temperature swamps the gradient
 _head_lock = threading.Lock()
@@ -44,7 +46,7 @@ def _check_model(decoder: Any, longest: int) -> None:
     for config in getattr(decoder, "peft_config", {}).values():
         if getattr(config, "alora_invocation_tokens", None):
             raise UnsupportedError("model: activated LoRA (alora_invocation_tokens) is not supported")
-    if not all(map(is_sharding_hook, decoder.lm_head._forward_hooks.values())):
+    if not all(map(ignores_values, decoder.lm_head._forward_hooks.values())):
         raise UnsupportedError("model: lm_head has a forward hook, and score() has no logits to give it")
     if decoder.device.type not in ("cpu", "cuda"):
         raise UnsupportedError(f"model: it is on the {decoder.device.type} device, and only cpu and cuda are supported")
@@ -138,7 +140,9 @@ def score(
     )
     sharded = is_sharded(model)
     keywords = packed_call(decoder, Layout(packed.lengths, packed.parents))
-    keywords |= {} if sharded else lean_call(decoder, positions)  # FSDP2 casts each layer's inputs itself
+    lean = {} if sharded else lean_call(decoder, positions)  # FSDP2 casts each layer's inputs itself
+    if torch.is_grad_enabled():
+        make_differentiable(all_modules(decoder.model.norm if lean else decoder))
     copies: list[tuple[Tensor, Tensor]] = []
     dtype = decoder.model.norm.weight.dtype
     with _scoring_head(decoder.lm_head, vocab, dtype, targets, temperature, entropy, copies):
@@ -149,6 +153,7 @@ def score(
             use_cache=False,
             return_dict=True,
             **keywords,
+            **lean,
         ).logits
     if len(copies) != 1 or not _is_unchanged(results, *copies[0], rounded=sharded):
         raise UnsupportedError("model: its forward skips lm_head or changes the logits after it, and score() has none")
