@@ -4,7 +4,11 @@ import asyncio
 import functools
 import json
 import math
+import multiprocessing
+import re
+import signal
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +22,7 @@ from grpokern._data import load_problems
 from grpokern._prompts import encode_prompts
 from grpokern._reward import load_reward, needs_answers
 from grpokern._task import Task
-from grpokern.rewards import math_reward
+from grpokern.rewards import boxed_reward, math_reward
 
 WORDS = ["<s>", "</s>", "?", "a", "b", "system", "user", "assistant"]
 TEMPLATE = "{% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}assistant"
@@ -193,6 +197,42 @@ def test_trl_s_own_rewards():
     assert task.grade(problems * 2, ["<think>a</think>b", "b"], [[3] * 3, [3]]).values == [0.5, 0]
 
 
+@pytest.mark.parametrize("column", ["answer", "solution"])
+def test_trl_s_rewards_take_text_problems_and_bare_answers(column):
+    rewards = pytest.importorskip("trl.rewards")
+    golds = ["p - q", r"3\sqrt{13}", r"3\sqrt{13}", 18, "It is $9 * 2.\n#### 18", r"So $\boxed{x}$.", ["$2k$"], "12.5%"]
+    said = ["-q + p", r"\sqrt{117}", "3", "18", "18", "x", "2k", r"12.5\%"]
+    texts = [rf"<think>a</think> $\boxed{{{answer}}}$" for answer in said]
+    seen = []
+
+    @functools.wraps(rewards.think_format_reward)
+    def own(completions, **_):
+        seen.extend(completions)
+        return [0] * len(completions)
+
+    reasoning = functools.partial(rewards.reasoning_accuracy_reward, reasoning_delimiters=["</think>"])
+    cosine = rewards.get_cosine_scaled_reward(1, max_value_wrong=0, min_value_correct=1)
+    functions = [*load_reward("trl.rewards:accuracy_reward"), reasoning, cosine, rewards.think_format_reward, own]
+    task, problems = make_task([{"problem": f"a {i}", column: gold} for i, gold in enumerate(golds)], functions)
+    assert task.grade(problems, texts, [[3]] * 8).values == [4, 4, 1, 4, 4, 4, 4, 4]
+    assert seen == texts
+
+
+def test_trl_s_accuracy_reward_on_math500():
+    pytest.importorskip("trl.rewards")
+    path = Path(__file__).parents[2] / "shared" / "data" / "math" / "math500.jsonl"
+    if not path.is_file():
+        pytest.skip("MATH-500 is not in ../shared/data/math")
+    problems, _ = load_problems(str(path), None, 0, need_answers=False)
+    task = Task(make_tokenizer(), load_reward("trl.rewards:accuracy_reward"), problems, 4096)
+    golds = [problem.columns["answer"] for problem in problems]
+    values = task.grade(problems, [rf"So it is $\boxed{{{gold}}}$." for gold in golds], [[3]] * 500).values
+    # In a completion, TRL reads no argument that lacks its braces, as in \frac43.
+    unbraced = re.compile(r"\\(?:frac(?:\{\d+\})?|sqrt) ?\d")
+    missed = [gold for gold, value in zip(golds, values, strict=True) if value != 1]
+    assert [gold for gold in missed if not unbraced.search(gold)] == [] and not np.isnan(values).any()
+
+
 @pytest.mark.parametrize("bad", range(7))
 @pytest.mark.parametrize("asynchronous", [False, True])
 def test_a_reward_that_raises_is_traced_to_its_sample(bad, asynchronous):
@@ -208,13 +248,75 @@ def test_a_reward_that_raises_is_traced_to_its_sample(bad, asynchronous):
     assert f"at {__file__}, line " in note and note.endswith(f"\non dataset[{bad}], completion 'It is {bad}'")
 
 
-@pytest.mark.timeout(60)
-def test_an_async_reward_that_exits_does_not_hang_the_run():
-    async def leaves(**_):
-        sys.exit(3)
+def leaves(answer, **_):
+    return [sys.exit(0) if value == 4 else 1 for value in answer]
 
-    with pytest.raises(RuntimeError, match=r"raised SystemExit\(3\)"):
-        grade(leaves)
+
+def leaves_lazily(answer, **_):
+    yield from leaves(answer)
+
+
+async def leaves_later(answer, **_):
+    return leaves(answer)
+
+
+async def leaves_in_a_task(answer, **_):
+    return await asyncio.create_task(leaves_later(answer))
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("reward", [leaves, leaves_lazily, leaves_later, leaves_in_a_task])
+def test_a_reward_that_exits_is_an_error(reward):
+    with pytest.raises(RuntimeError, match=rf"reward {reward.__name__} raised SystemExit\(0\)") as raised:
+        grade(reward)
+    (note,) = raised.value.__notes__
+    assert f"at {__file__}, line " in note and note.endswith("on dataset[4], completion 'It is 4'")
+    assert grade(Judge()).values == list(range(7))
+
+
+@pytest.mark.timeout(60)
+def test_async_rewards_work_after_a_fork():
+    task, problems = make_task(reward=Judge())
+
+    def check():
+        assert task.grade(problems, TEXTS, [[3]] * 7).values == list(range(7))
+
+    check()
+    child = multiprocessing.get_context("fork").Process(target=check, daemon=True)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+    check()
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+def test_ctrl_c_or_an_error_cancels_async_rewards(error):
+    lock, started, cancelled = asyncio.Lock(), threading.Event(), threading.Event()
+
+    async def stuck(**_):
+        async with lock:
+            try:
+                started.set()
+                await asyncio.Event().wait()
+            finally:
+                cancelled.set()
+
+    async def stops(**_):
+        await asyncio.to_thread(started.wait)
+        if error is KeyboardInterrupt:
+            await asyncio.sleep(0.2)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            await asyncio.Event().wait()
+        raise error
+
+    async def later(answer, **_):
+        async with lock:
+            return answer
+
+    with pytest.raises(error):
+        grade([stops, stuck])
+    assert cancelled.wait(30) and grade(later).values == list(range(7))
 
 
 def test_a_passing_fault_stops_the_run_and_blames_no_sample():
@@ -264,6 +366,8 @@ def project(tmp_path, monkeypatch):
         "odd, folder/json.py": "import json\nfrom my_sibling import THREE\ndef three(**_): return [THREE]\n",
         "odd, folder/my_sibling.py": "THREE = 3\n",
         "my_broken.py": "\nimport not_installed_anywhere\n",
+        "my_exit.py": "import sys\nsys.exit()\n",
+        "my_lazy.py": "def __getattr__(name):\n    raise (SystemExit if name == 'one' else AttributeError)\n",
         "my_typo.py": "def (:\n",
     }
     for name, text in files.items():
@@ -289,7 +393,7 @@ def test_rewards_by_name(project):
     functions = load_reward("my_scores:one, ./odd, folder/json.py:three,my_scores.py:judge.grade")
     assert [function() for function in functions] == [[1], [3], [2]]
     assert sys.modules["json"] is json
-    assert not needs_answers(functions) and needs_answers(None)
+    assert not needs_answers(functions) and needs_answers(None) and needs_answers(boxed_reward)
     assert needs_answers(load_reward("my_scores:one,grpokern.rewards:math_reward"))
 
 
@@ -306,6 +410,9 @@ def test_rewards_by_name(project):
         ("my_scores:LIMIT", "must be a function, but is of type int"),
         ("my_scores:Judge", "is a class"),
         ("my_broken:one", r"raised ModuleNotFoundError at .*my_broken\.py, line 2: .*not_installed_anywhere"),
+        ("my_exit:one", r"importing my_exit raised SystemExit at .*my_exit\.py, line 2$"),
+        ("my_exit.py:one", r"importing my_exit.py raised SystemExit"),
+        ("my_lazy.py:one", r"importing my_lazy.py:one raised SystemExit"),
         ("my_typo.py:one", r"raised SyntaxError: .*my_typo\.py, line 1"),
     ],
 )

@@ -1,145 +1,153 @@
-"""Reads the numeric answer of a text. Every pattern here runs in linear time."""
+"""Reads the final answer of a completion, and a gold answer: as a number where it is one, else as LaTeX."""
 
+import ast
 import math
 import re
-import unicodedata
-from collections import deque
+from contextlib import suppress
 from fractions import Fraction
 
 import numpy as np
 
-_LONGEST_NUMBER = 1000  # characters; converting digits to an integer takes quadratic time
-_LONGEST_EXPONENT = 3  # digits
+from grpokern._latex import LONGEST_EXPRESSION, latex
+from grpokern._marks import after_thinking, last_box, last_span, marked_line
+from grpokern._numbers import first_number, last_number, plain, sole_number
+from grpokern._words import is_prose
 
-_NUMBER = re.compile(
-    r"""
-    (?P<raised>\^[{(]?-?)?
-    (?:(?<![\w)\]}%])(?P<minus>-)[$€£]?)?                         # not the minus of 16-3
-    (?P<digits>(?:(?!0)\d{1,3}(?:,\d{3})+(?!\d)|\d++)(?:\.\d++)?|(?<![\w.])\.\d++)
-    (?:[eE](?P<exponent>[-+]?\d++)|/(?P<divisor>(?!0)\d{1,3}(?:,\d{3})+(?!\d)|\d++(?:\.\d++)?))?
-    (?=(?P<base>[\^⁰¹²³⁴-⁹]))?
-    """,
-    re.VERBOSE,
-)
-_SPELLINGS = str.maketrans(
-    dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}\N{FULLWIDTH HYPHEN-MINUS}", "-")
-    | {"\N{FULLWIDTH FULL STOP}": "."}
-    | {sign: "\\frac{{{}}}{{{}}}".format(*unicodedata.normalize("NFKD", sign).split("\u2044")) for sign in "¼½¾⅓⅔⅛⅜⅝⅞"}
-)
-_FRACTION = re.compile(
-    r"""
-    (?:(?<![\d.,])(?P<whole>\d{1,9})[ ]?|(?<![\w)\]}%])(?P<minus>-))?
-    \\[dt]?frac\s*+(?:\{\s*+(?P<top>-?\d{1,999}+)\s*+\}|(?P<top_digit>\d))
-    \s*+(?:\{\s*+(?P<bottom>\d{1,999}+)\s*+\}|(?P<bottom_digit>\d))
-    """,
-    re.VERBOSE,
-)
-_DECORATION = re.compile(
-    r"""
-    \\[!,;:]|\\(?=[$%])|\^\\circ|\^\{\\circ\}|\\(?:text(?:bf|rm|it)?|math(?:bf|rm)|mbox|left|right)\b
-    |(?<=\d)[\u00a0\u2009\u202f](?=\d{3}(?!\d))                   # a no-break or thin space between thousands
-    """,
-    re.VERBOSE,
-)
-_UNIT_POWER = re.compile(
-    r"(?<=[\s{])((?:[cmk]?m|ft|in|yd|mi|units?|inches|feet|meters)\}?)(?:\^[23]\b|\^\{[23]\}|[²³])"
-)
-_OPERATOR = re.compile(r"\\[a-zA-Z]|[\^+√π²³<>≤≥≠±]")
-_NOT_ONE_VALUE = re.compile(r"[<>!]=|\d\}?(?:[,;]|[\s{]++(?:or|and)\b)[\s}]*+[a-zA-Z](?:_\w)?\s*+=")  # x = 1 or x = 2
-_BOX = re.compile(r"\\boxed\s*+\{")
-_BRACE = re.compile(r"[{}]")
+Answer = Fraction | str
 
 MONTH = r"(?i:(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?)"
 IS_DATE = "is a date, perhaps a fraction that a spreadsheet changed: format the column as text"
-# Whole answers that hold digits, but not the number that a reader of digits would take from them.
+HAS_COMMA = "has a comma that does not set off thousands: write decimals with a point, and a list with spaces"
+DECIMAL_COMMA = re.compile(r"-?(?:0,\d++|[\d. ]++,(?:\d{1,2}|\d{4,}+))")
+# Whole answers that read as a number or an expression, but stand for something else.
 _LOOKALIKES = {
     IS_DATE: re.compile(rf"\d++-{MONTH}(?:-\d++)?|{MONTH}-\d++|\d++([-./])\d++\1\d++(?:[ T][\d:.+Z]++)?"),
     "is a spreadsheet's formula or error": re.compile(r"#[A-Z][A-Z/0]*+[!?]?|Err:\d++|=[$(]*+[A-Z].*"),
-    "has a comma that does not set off thousands: write decimals with a point": re.compile(
-        r"-?(?:0,\d++|[\d. ]++,(?:\d{1,2}|\d{4,}+))"
-    ),
+    HAS_COMMA: DECIMAL_COMMA,
 }
-
-
-def _plain(text: str) -> str:
-    text = _DECORATION.sub("", text.translate(_SPELLINGS).replace("{,}", ","))
-    return _FRACTION.sub(_with_slash, _UNIT_POWER.sub(r"\1", text))
-
-
-def _with_slash(fraction: re.Match[str]) -> str:
-    top, bottom = int(fraction["top"] or fraction["top_digit"]), int(fraction["bottom"] or fraction["bottom_digit"])
-    if fraction["whole"] and not 0 <= top < bottom:
-        return f"{fraction['whole']} {top}/{bottom}"  # not a mixed number
-    top += int(fraction["whole"] or 0) * bottom
-    after = " " if fraction.string[fraction.end() : fraction.end() + 1] != "^" else ""  # keeps the next digits apart
-    return f"{-top if fraction['minus'] else top}/{bottom}{after}"
-
-
-def _value(number: re.Match[str]) -> Fraction | None:
-    exponent = number["exponent"] or "0"
-    too_long = len(number[0]) > _LONGEST_NUMBER or len(exponent.lstrip("+-")) > _LONGEST_EXPONENT
-    if number["raised"] or number["base"] or too_long:
-        return None
-    divisor = Fraction((number["divisor"] or "1").replace(",", ""))
-    if not divisor:
-        return None
-    value = Fraction(f"{number['digits'].replace(',', '')}e{exponent}") / divisor
-    return -value if number["minus"] else value
-
-
-def _sole_value(text: str) -> Fraction | None:
-    """The value of a text that is one number, perhaps with words, units or `x =` around it."""
-    if _NOT_ONE_VALUE.search(text):
-        return None
-    text = text.rpartition("=")[2].strip().removeprefix("+")
-    numbers = list(_NUMBER.finditer(text))
-    if len(numbers) != 1:
-        return None
-    before, after = text[: numbers[0].start()], text[numbers[0].end() :]
-    is_factorial = not before and after == "!"
-    return None if is_factorial or _OPERATOR.search(before + after) else _value(numbers[0])
-
-
-def _last_box(text: str) -> str | None:
-    """What the last box holds: None with no box, and nothing if it is never closed."""
-    for box in deque(_BOX.finditer(text), maxlen=1):
-        depth = 1
-        for brace in _BRACE.finditer(text, box.end()):
-            depth += 1 if brace[0] == "{" else -1
-            if not depth:
-                return text[box.end() : brace.start()]
-        return ""
-    return None
-
-
-def _marked_line(text: str) -> str | None:
-    _, mark, tail = text.rpartition("####")
-    return tail.lstrip().partition("\n")[0] if mark else None
+_PAIR = re.compile(r"(-?[1-9]\d{0,8}|0(?=,\d$)),([1-9]\d{0,8}|0)")
+_NO_EXPRESSION = re.compile(r"N/?A|n/a|[Nn]o|<NA>|NaT|[\W_]*+|\d++ (?!or)[a-z]{2} \d++")  # the last as in 5 ft 3
+_STORED_LIST = re.compile(r"""\[\s*+["'].*["']\s*+\]""", re.DOTALL)
+_LEFT_SIDE = re.compile(r"[^=]*?(?:\b[a-zA-Z]\b|\d[a-zA-Z]\b)")
+_IS_OPERATION = re.compile(r"[-+*/^]|\d[a-zA-Z]|\\[dt]?frac")
+_LEAD_IN = re.compile(r".*(?:\b(?:is|are|equals|get)\b:?|[a-z]{3}\**:)")
+_HAS_VALUE = re.compile(r"[\d\\]")
 
 
 def final_answer(text: str) -> Fraction | None:
-    """The last box, else the number after the last `####`, else the last number."""
-    text = _plain(text)
-    if (box := _last_box(text)) is not None:
-        return _sole_value(box)
-    if marked := _NUMBER.search(_marked_line(text) or ""):
-        return _value(marked)
-    last = deque(_NUMBER.finditer(text), maxlen=1)
-    return _value(last[0]) if last else None
+    """The number in the last box, else after the last `####`, else the last one; None if it is in an expression."""
+    text = after_thinking(text)
+    if (box := last_box(text)) is not None:
+        return sole_number(box)
+    if (line := marked_line(text)) and _HAS_VALUE.search(plain(line)):
+        return first_number(line)
+    if (span := last_span(text)) and re.search(r"\d", span):
+        return sole_number(span)
+    return last_number(text)
 
 
-def gold_answer(answer: object) -> Fraction | None:
+def answer_to(gold: Answer, text: str, *, only_boxed: bool) -> Answer | None:
+    """The completion's final answer, in the form in which to compare it with `gold`."""
+    if only_boxed and last_box(after_thinking(text)) is None:
+        return None
+    if isinstance(gold, Fraction) and (number := final_answer(text)) is not None:
+        return number
+    text = after_thinking(text)
+    if isinstance(gold, Fraction):
+        part = _expression(_marked(text))  # prose is not worth the time of Math-Verify
+        return part if part and _HAS_VALUE.search(part) else None
+    if (part := _marked(text)) is None:
+        part = last_span(text) or _last_words(text)
+    if part is None:
+        return last_number(text)
+    number = None if "=" in part or "%" in part else sole_number(part, is_gold=True)
+    # In a gold answer with m in it, 2 m is no length.
+    is_term = any(letter in gold for letter in re.findall(r"(?<=[\d}] )[a-zA-Z]\b", part))
+    return _expression(part) if number is None or is_term else number
+
+
+def _marked(text: str) -> str | None:
+    box = last_box(text)
+    if box is None and (line := marked_line(text)):
+        return last_span(line) or _last_words(line)
+    return box
+
+
+def _last_words(text: str) -> str | None:
+    """The end of the last line, after words such as "the answer is", if it is all mathematics."""
+    line = text.rstrip().rpartition("\n")[2]
+    line = line[lead.end() :] if (lead := _LEAD_IN.match(line)) else line
+    return line if (expression := _expression(line)) and not is_prose(expression) else None
+
+
+def _expression(part: str | None) -> str | None:
+    return None if part is None or len(part) > LONGEST_EXPRESSION else latex(part) or None
+
+
+def gold_answer(answer: object) -> Answer | None:
     """Stricter than `final_answer`: a wrong guess at the gold answer would train the model to be wrong."""
-    text = _plain(str(answer)).strip()
-    for part in _last_box(text), _marked_line(text):
-        if part is not None:
-            return _sole_value(part)
-    return None if _lookalike(text) else _sole_value(text.rpartition("\n")[2])
+    if (items := _items(answer)) is not None:
+        golds = [_gold(item, is_listed=True) for item in items]
+        readable = [gold for gold in golds if gold is not None]
+        if not golds or len(readable) < len(golds):
+            return None
+        return readable[0] if len(golds) == 1 else ", ".join(map(latex, readable))
+    return _gold(answer, is_listed=False)
 
 
-def rounds_to(value: Fraction | None, answer: object) -> bool:
+def _items(answer: object) -> list[object] | None:
+    if isinstance(answer, str) and _STORED_LIST.fullmatch(answer):  # as a CSV file holds a list
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            answer = ast.literal_eval(answer)
+    return (
+        list(answer) if isinstance(answer, list | tuple) or (isinstance(answer, np.ndarray) and answer.ndim) else None
+    )
+
+
+def _gold(answer: object, *, is_listed: bool) -> Answer | None:
+    if is_empty(answer) or isinstance(answer, bool):
+        return None
+    text = after_thinking(str(answer)).strip()
+    if (part := last_box(text)) is not None:
+        return _expression(part) if (number := _gold_number(part)) is None else number
+    if (part := marked_line(text)) is None:
+        if _lookalike(text, is_listed=is_listed):
+            return None
+        if (number := _gold_number(text.rpartition("\n")[2])) is not None:
+            return number
+        part = text
+    elif (number := _gold_number(part)) is not None:
+        return number
+    expression = _expression(part) if isinstance(answer, str) else None
+    if expression is None or _NO_EXPRESSION.fullmatch(expression):
+        return None
+    is_delimited = part.startswith("$") and part.rstrip(".").endswith("$")
+    return expression if is_listed or is_delimited or not is_prose(expression) else None
+
+
+def _gold_number(part: str) -> Fraction | None:
+    """`x = 5` and `2 + 3 = 5` are numbers, but `x + y = 5` is an equation."""
+    left = part.partition("=")[0] if "=" in part else ""
+    if _LEFT_SIDE.match(left) and _IS_OPERATION.search(left) and not is_prose(left):
+        return None
+    return sole_number(part, is_gold=True)
+
+
+def _lookalike(text: str, *, is_listed: bool = False) -> str | None:
+    text = plain(text) if len(text) < 100 else text
+    cause = next((cause for cause, pattern in _LOOKALIKES.items() if pattern.fullmatch(text)), None)
+    if cause == HAS_COMMA and (pair := _PAIR.fullmatch(text)):
+        # MATH writes the roots -2 and 1 as -2,1. Such lists rise, or are of single digits.
+        first, second = int(pair[1]), int(pair[2])
+        return None if is_listed or first < max(second, 10) else cause
+    return cause
+
+
+def rounds_to(value: Fraction, answer: object) -> bool:
     """Whether `answer` is a binary float that stands for `value`, as 0.1 + 0.2 does for 0.3."""
-    if value is None or not isinstance(answer, float) or (answer.is_integer() and abs(answer) < 2**53):
+    if not isinstance(answer, str) and (items := _items(answer)) and len(items) == 1:
+        answer = items[0]
+    if not isinstance(answer, float) or (answer.is_integer() and abs(answer) < 2**53):
         return False
     if abs(answer) < 2**24 and float(single := np.float32(answer)) == answer and value == Fraction(str(single)):
         return True  # from a float32 column
@@ -151,14 +159,16 @@ def is_empty(answer: object) -> bool:
 
 
 def why_unreadable(answer: object) -> str:
-    """Completes "it must be a number, but ..." for an answer that `gold_answer` refuses."""
-    if is_empty(answer):
+    """Completes "'answer' can't be graded: ..." for an answer that `gold_answer` refuses."""
+    items = _items(answer)
+    if items:
+        answer = next((item for item in items if _gold(item, is_listed=True) is None), answer)
+    if items == [] or is_empty(answer):
         return "it is empty"
     text = str(answer).strip()
-    if cause := _lookalike(_plain(text)):
+    if cause := _lookalike(text):
         return f"{text!r:.60} {cause}"
-    return f"it ends with {text[-60:]!r}: mark one number with #### or \\boxed{{}}, or use a reward of your own"
-
-
-def _lookalike(text: str) -> str | None:
-    return next((cause for cause, pattern in _LOOKALIKES.items() if pattern.fullmatch(text)), None)
+    return (
+        f"it ends with {text[-60:]!r}: write a number or LaTeX of at most {LONGEST_EXPRESSION} characters, "
+        "mark the answer with #### or \\boxed{}, or use a reward of your own"
+    )

@@ -1,21 +1,20 @@
 """Calls reward functions as TRL does, and names the sample on which one fails."""
 
-import asyncio
 import inspect
 import math
-import threading
 import traceback
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import cache
 from statistics import fmean
 from typing import Any
 
+from grpokern._event_loop import submit
 from grpokern._reward import Function, raised_at
 from grpokern._rows import folded
+from grpokern._trl_rewards import for_trl, is_from_trl
 
 Lists = dict[str, list[Any]]  # keywords with an item for each completion
 Describe = Callable[[int], str]  # names the sample at an index
@@ -51,8 +50,9 @@ class Grader:
             "log_metric": lambda name, value: logged[name].append(float(value)),
             "log_extra": lambda column, values: extras.setdefault(column, []).extend(values),
         }
-        waits = [caller.start(lists, run, describe) for caller in self._callers]  # async ones run side by side
-        results = [wait() for wait in waits]
+        with ExitStack() as pending:  # Ctrl-C or an error cancels the async ones, which run side by side
+            waits = [caller.start(lists, run, describe, pending) for caller in self._callers]
+            results = [wait() for wait in waits]
         given = [[value for value in row if value is not None] for row in zip(*results, strict=True)]
         if len(results) > 1:
             for caller, values in zip(self._callers, results, strict=True):
@@ -66,7 +66,7 @@ class Grader:
 
 class _Caller:
     def __init__(self, function: Function, offered: list[str]) -> None:
-        self._function, self._is_new = function, True
+        self._function, self._is_new, self._is_trl = function, True, is_from_trl(function)
         self.name: str = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
         self._keywords = {name: name for name in (*offered, *_RUN_KEYWORDS)}  # to the list or object that each gets
         try:
@@ -76,6 +76,8 @@ class _Caller:
             return
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         spelt = {folded(name): name for name in offered}
+        if self._is_trl and "answer" in spelt:
+            spelt.setdefault("solution", spelt["answer"])
         for p in named:
             if p.name not in self._keywords and p.default is p.empty:
                 if folded(p.name) not in spelt:
@@ -84,9 +86,11 @@ class _Caller:
         if all(p.kind != p.VAR_KEYWORD for p in parameters):
             self._keywords = {p.name: self._keywords[p.name] for p in named if p.name in self._keywords}
 
-    def start(self, lists: Lists, run: dict[str, Any], describe: Describe) -> Callable[[], list[float | None]]:
+    def start(
+        self, lists: Lists, run: dict[str, Any], describe: Describe, pending: ExitStack
+    ) -> Callable[[], list[float | None]]:
         """Calls the function, and returns a way to wait for its checked result."""
-        wait = self._call(lists, run)
+        wait = self._call(lists, run, pending)
 
         def finish() -> list[float | None]:
             try:
@@ -100,19 +104,26 @@ class _Caller:
 
         return finish
 
-    def _call(self, lists: Lists, run: dict[str, Any]) -> Callable[[], Any]:
+    def _call(self, lists: Lists, run: dict[str, Any], pending: ExitStack) -> Callable[[], Any]:
         # Copies, since a function may sort or empty the lists that the next one is to get.
         given = run | {name: list(values) for name, values in lists.items()}
+        keywords = {name: given[key] for name, key in self._keywords.items() if key in given}
         try:
-            result = self._function(**{name: given[key] for name, key in self._keywords.items() if key in given})
+            result = self._function(**(for_trl(keywords) if self._is_trl else keywords))
             if inspect.isawaitable(result):
-                return asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop()).result
+                future = submit(_awaited(result, self.name))
+                pending.callback(future.cancel)
+                return future.result
             result = list(result) if inspect.isgenerator(result) or isinstance(result, map) else result
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             failure: Future[Any] = Future()
-            failure.set_exception(error)
+            failure.set_exception(error if isinstance(error, Exception) else _as_error(error, self.name))
             return failure.result
         return lambda: result
+
+    def _call_and_wait(self, lists: Lists, run: dict[str, Any]) -> Any:
+        with ExitStack() as pending:
+            return self._call(lists, run, pending)()
 
     def _without_run_if_needed(self, wait: Callable[[], Any], lists: Lists) -> Any:
         """A function that treats all of its `**keywords` as lists gets only those that are."""
@@ -122,7 +133,7 @@ class _Caller:
         except TypeError:
             if is_new and self._keywords.keys() >= set(_RUN_KEYWORDS):
                 with suppress(Exception):
-                    result = self._call(lists, {})()
+                    result = self._call_and_wait(lists, {})
                     self._keywords = {name: key for name, key in self._keywords.items() if key in lists}
                     return result
             raise
@@ -132,7 +143,7 @@ class _Caller:
 
         def raises(part: range) -> bool:
             try:
-                self._call({name: values[part.start : part.stop] for name, values in lists.items()}, run)()
+                self._call_and_wait({name: values[part.start : part.stop] for name, values in lists.items()}, run)
             except Exception as again:
                 return (type(again), _line_of(again)) == (type(error), _line_of(error))
             return False
@@ -170,16 +181,13 @@ def _line_of(error: Exception) -> list[tuple[str, int | None]]:
     return [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)[-1:]]
 
 
-async def _awaited(result: Awaitable[Any]) -> Any:
+async def _awaited(result: Awaitable[Any], name: str) -> Any:
     try:
         return await result
-    except (SystemExit, KeyboardInterrupt) as error:  # these would end the loop, and leave the run waiting for ever
-        raise RuntimeError(f"an async reward raised {error!r}") from error
+    except (SystemExit, KeyboardInterrupt) as error:
+        raise _as_error(error, name) from error
 
 
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, since clients bind to their loop; in a thread, since a notebook's own is already running."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="grpokern rewards", daemon=True).start()
-    return loop
+def _as_error(error: BaseException, name: str) -> RuntimeError:
+    """`sys.exit()` in a reward would end the run as if it had succeeded."""
+    return RuntimeError(f"reward {name} raised {error!r}").with_traceback(error.__traceback__)

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from grpokern.rewards import math_reward
+from grpokern.rewards import boxed_reward, math_reward
 
 Function = Callable[..., Any]
 Reward = Function | Sequence[Function]  # several are summed
@@ -30,8 +30,8 @@ def functions_of(reward: Reward | None) -> list[Function]:
 
 
 def needs_answers(reward: Reward | None) -> bool:
-    """Whether every row must have a gold answer that is a number."""
-    return any(function is math_reward for function in functions_of(reward))
+    """Whether every row must have a gold answer that the built-in rewards can read."""
+    return any(function is math_reward or function is boxed_reward for function in functions_of(reward))
 
 
 def load_reward(spec: str) -> list[Function]:
@@ -47,7 +47,7 @@ def raised_at(error: BaseException) -> str:
     """The error with its innermost line, for a message that is shown with no traceback."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
     place = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
-    return f"{type(error).__name__}{'' if isinstance(error, SyntaxError) else place}: {error}"
+    return f"{type(error).__name__}{'' if isinstance(error, SyntaxError) else place}: {error}".removesuffix(": ")
 
 
 def _module(source: str) -> ModuleType:
@@ -58,7 +58,7 @@ def _module(source: str) -> ModuleType:
     try:
         with _importing_from(path.parent if path else Path.cwd()):
             return _run_file(path) if path else importlib.import_module(source)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and not path and f"{source}.".startswith(f"{error.name}."):
             raise ValueError(f"reward: there is no module {source!r}, installed or in {Path.cwd()}") from None
         raise ValueError(f"reward: importing {source} raised {raised_at(error)}") from error
@@ -92,6 +92,8 @@ def _function(module: ModuleType, source: str, name: str) -> Function:
         known = [key for key, value in vars(module).items() if inspect.isfunction(value) and key[0] != "_"]
         file = getattr(module, "__file__", None) or f"the built-in module {source}"
         raise ValueError(f"reward: {file} has no {name!r}; its functions are {known!r:.200}") from None
+    except SystemExit as error:  # a lazy module imports here
+        raise ValueError(f"reward: importing {source}:{name} raised {raised_at(error)}") from error
     if not callable(function) or inspect.isclass(function):
         kind = "a class: name an instance of it" if callable(function) else f"of type {type(function).__name__}"
         raise ValueError(f"reward: {source}:{name} must be a function, but is {kind}")
