@@ -174,7 +174,8 @@ def test_a_bad_csv_row_is_named(tmp_path, line, message):
         ("a.jsonl", str(ROWS[0]), "line 1: .*double quotes"),
         ("a.parquet", FRAME.to_parquet()[:-20], "not a whole Parquet file"),
         ("a.xlsx", b"PK", "save its sheet as CSV"),
-        ("a.jsonl.gz", b"\x1f\x8b", "unpack it"),
+        ("a.jsonl.gz", b"\x1f\x8b", r"not a whole \.gz file"),
+        ("a.jsonl", r'{"question": "\sqrt{4}?", "answer": 2}', "line 1: .*each backslash doubled"),
     ],
     ids=lambda value: str(value)[:16],
 )

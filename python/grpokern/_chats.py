@@ -13,6 +13,7 @@ _OPENING = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from)["']""")
 _RECORDS = re.compile(r"""\s*\[\s*["']?\{""")
 # Fields that give a message something to say without a content.
 _PAYLOADS = ("tool_calls", "function_call", "tool_responses", "tools", "reasoning_content", "reasoning", "thinking")
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 
 
 def starts_like_chat(text: str) -> bool:
@@ -79,6 +80,15 @@ def chat_fault(chat: Chat) -> str | None:
                 return f"has a null 'text' in message {index} ({message['role']})"
     if is_continued(chat) and (chat[-1].get("tool_calls") or chat[-1].get("content") is None):
         return "ends with the assistant's tool call or thoughts, and no text to continue: add the reply, or remove it"
+    return None
+
+
+def chat_doubt(chat: Chat) -> str | None:
+    """Completes "the chat ..." for one that is probably a mistake, though some template may want it so."""
+    if odd := [message["role"] for message in chat if message["role"] not in _ROLES]:
+        return f"has the role {odd[0]!r:.40}, which a chat template may skip or print as it is: use one of {_ROLES[:5]}"
+    if chat[-1]["role"] == "user" and not str(chat[-1].get("content")).strip():
+        return "ends with an empty message from the user"
     return None
 
 

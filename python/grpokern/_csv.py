@@ -1,21 +1,19 @@
 """Reads a table as spreadsheets save it. Every cell stays text."""
 
-import ast
 import csv
 import io
-import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from grpokern._answers import IS_DATE, MONTH
+from grpokern._chats import parsed, starts_like_chat
 from grpokern._rows import Columns, Rows, folded
+from grpokern._texts import check_size, lost_backslash
 
 _LINES_ABOVE_HEADER = 20
-_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content)["']""")
 _TOTAL = re.compile(r"(?:grand |sub)?totals?:?|sum:?", re.IGNORECASE)
 _ROUNDED = re.compile(r"-?\d(?:\.(?P<decimals>\d+))?E\+(?P<exponent>1[1-9]|[2-9]\d)")  # Excel, from 12 digits on
 _NEGATIVE = re.compile(r"[$€£]?\s*\([$€£]?[\d,.]+\)|[$€£]?[\d,.]+-")
@@ -25,9 +23,9 @@ _EITHER_MARK = re.compile(r"(?<![\d.,])[1-9]\d{0,2}[.,]\d{3}(?![.,]?\d)")
 Record = tuple[int, list[str]]  # its first line, and its cells
 
 
-def read_csv(path: Path, text: str, columns: Columns) -> Rows:
+def read_csv(path: str, text: str, columns: Columns, *, tabs_first: bool) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    separator, (header_line, header) = _find_header(path, text, columns)
+    separator, (header_line, header) = _find_header(path, text, columns, "\t,;" if tabs_first else ",;\t")
     names = [name.strip() for name in header]
     if twice := next((name for index, name in enumerate(names) if name and name in names[:index]), None):
         raise ValueError(f"{path}, line {header_line}: two columns are named {twice!r}")
@@ -46,7 +44,9 @@ def read_csv(path: Path, text: str, columns: Columns) -> Rows:
         row: dict[str, Any] = {}
         for name, cell in zip(names, cells, strict=False):
             # Space can matter in code, and at the end of a text that the model is to continue.
-            row[name] = cell = cell if "\n" in cell or folded(name) == "prompt" else cell.strip()
+            # A tab or form feed in front may be all that is left of a LaTeX command's backslash.
+            whole = "\n" in cell or folded(name) == "prompt" or (cell[:1].isspace() and lost_backslash(cell))
+            row[name] = cell = cell if whole else cell.strip()
             if folded(name) in prompts:
                 row[name] = _prompt(where, cell)
             elif folded(name) == answer and columns.need_answers:
@@ -55,7 +55,7 @@ def read_csv(path: Path, text: str, columns: Columns) -> Rows:
         yield where, row
 
 
-def _records(path: Path, text: str, separator: str) -> Iterator[Record]:
+def _records(path: str, text: str, separator: str) -> Iterator[Record]:
     """Those that are not blank."""
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
     line = 1
@@ -71,10 +71,9 @@ def _records(path: Path, text: str, separator: str) -> Iterator[Record]:
         ) from None
 
 
-def _find_header(path: Path, text: str, columns: Columns) -> tuple[str, Record]:
+def _find_header(path: str, text: str, columns: Columns, separators: str) -> tuple[str, Record]:
     """The separator under which a row names the prompt's column, below nothing but narrower rows such as titles."""
     wanted = set(map(folded, columns.prompt_names))
-    separators = "\t,;" if path.suffix.lower() == ".tsv" else ",;\t"
     found: list[tuple[str, Record]] = []
     for separator in separators:
         widest = 0
@@ -96,12 +95,15 @@ def _find_header(path: Path, text: str, columns: Columns) -> tuple[str, Record]:
 def _prompt(where: str, cell: str) -> Any:
     if _TOTAL.fullmatch(cell):
         raise ValueError(f"{where}: {cell!r} looks like a row of totals, not a prompt: delete it")
-    if not _CHAT.match(cell):
+    if not starts_like_chat(cell):
         return cell
-    for parse in json.loads, ast.literal_eval:  # pandas writes a list as Python spells it
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
-            return parse(cell.strip())
-    raise ValueError(f"{where}: the prompt starts like a chat but is not a JSON list of messages: {cell!r:.200}")
+    check_size(f"{where}: the prompt", cell)
+    if isinstance(chat := parsed(cell), str):
+        raise ValueError(
+            f"{where}: the prompt starts like a chat but is not a JSON list of messages, "
+            f"each with 'role' and 'content': {cell!r:.200}"
+        )
+    return chat
 
 
 def _check_answer(where: str, cell: str, separator: str) -> None:

@@ -70,9 +70,9 @@ class Task:
 
     def fitting(self, problems: list[Problem]) -> list[Problem]:
         """Those within `max_prompt_tokens`. A warning names the others."""
-        long = sorted((p for p in problems if self._length(p) > self._longest), key=self._length, reverse=True)
-        if not long:
+        if self._longest == math.inf or not (long := [p for p in problems if self._length(p) > self._longest]):
             return list(problems)
+        long.sort(key=self._length, reverse=True)
         named = "; ".join(f"{problem.where} has {self._count(problem)}" for problem in long[:_NAMED_ROWS])
         fact = f"{len(long)} of {len(problems)} prompts are past max_prompt_tokens = {self._longest}"
         if len(long) == len(problems):

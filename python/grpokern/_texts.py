@@ -15,7 +15,7 @@ _LOST = re.compile(
     |\f(?:rac|box|orall|lat|rown)
     |\v(?:ec|ar(?:phi|epsilon|theta|nothing)|dots|ert|ee)
     |\r(?:ight(?:arrow)?|floor|ceil|angle|vert|ho|m(?=[ {]))
-    |\t(?:imes|heta|riangle|herefore|(?:ext(?:bf|it|rm)?|frac|binom|ilde)(?=\{)|an(?=[(^\\]))
+    |\t(?:imes|heta|riangle|herefore|(?:ext(?:bf|it|rm)?|frac|binom|ilde)(?=\{)|an(?=[(^\\]|[ ]\d+\^))
     |\n(?:abla|otin|leq|geq|ot(?=\\)|(?:(?<=[\w)}]\n)|(?<=[\w)}][ ]\n))eq(?=[ ]?[-\d\\]|[ ][a-zA-Z]\b)(?![ ]?\d+[:)]\s))
     |(?P<unsure>\t(?:an|au|op?)|\n(?:eq?|u|ot|i|mid))(?![.):])
     )(?![a-zA-Z])
