@@ -41,7 +41,7 @@ def fingerprint(prompt: str | Chat) -> bytes:
 
 def problems_of(rows: Rows, columns: Columns) -> list[Problem]:
     checker = _Checker(columns)
-    # Rows hold no cycles, and the collector's passes over millions of them would take a third of the time.
+    # Rows hold no cycles, so the collector's passes over millions of them would only take time.
     was_collecting = gc.isenabled()
     gc.disable()
     try:
