@@ -141,7 +141,7 @@ def test_gold_answers_keep_their_value(tmp_path, cell, value):
         *((f"b,{date}", "is a date") for date in ("2-Jan", "Mar-04", "02. Jan", "1/2/2024", "2024-01-02 00:00:00")),
         *((f"b,{cell}", "formula or error") for cell in ("#DIV/0!", "#N/A", "Err:502", "=B2")),
         *((f"b,{cell}", "may be negative") for cell in ("(10)", "($10.00)", "10-")),
-        *((f'b,"{cell}"', "write decimals with a point") for cell in ("12,5", "0,125", "1.250,5")),
+        *((f'b,"{cell}"', "write decimals with a point") for cell in ("12,5", "1,5", "12,50", "0,125", "1.250,5")),
         ("b,1,250", "names 2 columns, but this row has 3.*double quotes"),
         ("b", "names 2 columns, but this row has 1"),
         ('"b,1\nc,2', "opens with a double quote"),

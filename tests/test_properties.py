@@ -1,5 +1,6 @@
 """Packing and the answer parser, on generated cases that are the same in every run."""
 
+import re
 from fractions import Fraction
 
 import numpy as np
@@ -78,18 +79,23 @@ PIECES = ["####", "\\boxed{", "\\frac", "\\text{", *"{}^-+=/,.eE$% \n0129½²٣\
 NOISE = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=20).map("".join)
 
 
+def apart(words):
+    """A letter that touches a number, or a factor after it, makes it a term."""
+    return f"; {words}" if re.match(r" *[a-zA-Z*(]", words) else words
+
+
 @SEEDED
 @given(numbers(), WORDS, WORDS, numbers())
 def test_the_last_number_counts(number, before, after, earlier):
     value, text = number
-    assert final_answer(f"{earlier[1]} then {before} {text}{after}") == value
+    assert final_answer(f"{earlier[1]} then {before} {text}{apart(after)}") == value
 
 
 @SEEDED
 @given(numbers(), NOISE, WORDS, numbers())
 def test_the_last_mark_goes_before_any_number(number, noise, after, later):
     value, text = number
-    assert final_answer(f"{noise.replace('boxed', '')} #### {text}{after} then {later[1]}") == value
+    assert final_answer(f"{noise.replace('boxed', '')} #### {text}{apart(after)} then {later[1]}") == value
 
 
 @SEEDED

@@ -102,7 +102,7 @@ class Run(ExitStack):
         """Restores the checkpoint if there is one, and returns the number of steps already made."""
         digest = hashlib.sha256()
         for ids in prompts:
-            digest.update(array("i", [len(ids), *ids]))
+            digest.update(array("i", [len(ids)]) + array("i", ids))
         problems = digest.hexdigest()[:16]
         self._ranks.agree({"the digest of the training prompts": problems})
         self.folder, saved = self._ranks.on_first(self._claim)
@@ -187,7 +187,8 @@ class Run(ExitStack):
             "optimizer": optimizer.state_dict(),
             "logs": self._logs.lines,
         }
-        with replacing(self.folder / "checkpoint.pt") as file, serialization.patch("save.compute_crc32", True):
+        checksums = serialization.patch("save.compute_crc32", True)  # type: ignore[attr-defined]
+        with replacing(self.folder / "checkpoint.pt") as file, checksums:
             torch.save({"format": FORMAT, "step": step, **state}, file)
         if self._config.lora_rank:
             export(self.folder / "adapter", model, tokenizer)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from grpokern._answers import IS_DATE, MONTH
+from grpokern._answers import DECIMAL_COMMA, HAS_COMMA, IS_DATE, MONTH
 from grpokern._chats import parsed, starts_like_chat
 from grpokern._rows import Columns, Rows, folded
 from grpokern._texts import check_size, lost_backslash
@@ -110,6 +110,8 @@ def _check_answer(where: str, cell: str, separator: str) -> None:
     """Refuses what reads as one number, but may stand for another in a spreadsheet."""
     if _NEGATIVE.fullmatch(cell):
         raise ValueError(f"{where}: the answer {cell} may be negative: write a minus sign in front, or the bare number")
+    if DECIMAL_COMMA.fullmatch(cell):
+        raise ValueError(f"{where}: the answer {cell!r} {HAS_COMMA}")
     if _DATE.fullmatch(cell):
         raise ValueError(f"{where}: the answer {cell!r} {IS_DATE}")
     if (rounded := _ROUNDED.fullmatch(cell)) and len(rounded["decimals"] or "") < int(rounded["exponent"]):

@@ -14,12 +14,13 @@ def export(folder: Path, model: Any, tokenizer: Any) -> None:
     # Or each checkpoint would leave a progress bar in the terminal.
     hook = logging.set_tqdm_hook(lambda bar, args, keywords: bar(*args, **keywords | {"disable": True}))
     try:
-        replace_files(folder, lambda to: (_save_model(to, model), tokenizer.save_pretrained(to)))
+        replace_files(folder, lambda to: _save(to, model, tokenizer))
     finally:
         logging.set_tqdm_hook(hook)
 
 
-def _save_model(folder: Path, model: Any) -> None:
+def _save(folder: Path, model: Any, tokenizer: Any) -> None:
+    tokenizer.save_pretrained(folder)
     if hasattr(model, "peft_config"):
         model.save_pretrained(folder, save_embedding_layers=False)
         return

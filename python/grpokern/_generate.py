@@ -75,7 +75,7 @@ def generate(
         eos_source = load_tokenizer(decoder.name_or_path)  # a chat model's config may lack the end of a turn
 
     started = time.perf_counter()
-    prompt_ids = encode_prompts(batch, tokenizer)
+    prompt_ids = encode_prompts(batch, tokenizer, context=decoder.config.max_position_embeddings)
     vocab = decoder.config.vocab_size
     _check_prompts(prompt_ids, vocab, decoder.config.max_position_embeddings)
     rows = [row for ids in prompt_ids for row in [_engine.Prompt(tuple(ids))] * n]
