@@ -5,6 +5,7 @@ import sys
 import warnings
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -16,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import grpokern
+from grpokern import _hf_attention
 from models import tiny_model
 from trainers import fix_completions, make_trainer, recorded_rollouts, some_prompts, train
 
@@ -37,11 +39,14 @@ def trainer_for(folder, family="qwen2", window=None, eos=None, ranks=2, **settin
     return make_trainer(folder, model=model, gradient_accumulation_steps=4 // ranks, **settings)
 
 
-def wrapped_trainer(folder, wrapper, **settings):
+def wrapped_trainer(folder, wrapper, checkpointed=False, **settings):
     trainer = trainer_for(folder, ddp_backend="gloo", **settings)
     if wrapper == "fsdp2":  # Accelerate picks FSDP only on an accelerator. From here on its own code runs.
         plugin = FullyShardedDataParallelPlugin(
-            fsdp_version=2, auto_wrap_policy="transformer_based_wrap", reshard_after_forward=True
+            fsdp_version=2,
+            auto_wrap_policy="transformer_based_wrap",
+            reshard_after_forward=True,
+            activation_checkpointing=checkpointed,
         )
         AcceleratorState._shared_state.update(distributed_type=DistributedType.FSDP, fsdp_plugin=plugin)
         trainer.is_fsdp_enabled = True
@@ -74,6 +79,20 @@ def sampled(folder, wrapper, name):
             change(trainer).model.eval().generate(input_ids=torch.tensor([[3, 4]]), max_new_tokens=2)
         engine_calls.append(len(calls))
     return run, rollouts, engine_calls
+
+
+def checkpointed(folder, name):
+    """With Accelerate's `fsdp_activation_checkpointing`. Also counts the layers' passes, by their attention."""
+    settings = SAMPLED[name] | {"gradient_checkpointing": False}
+    trainer = grpokern.patch(wrapped_trainer(folder, "fsdp2", checkpointed=True, **settings), strict=True)
+    attend = mock.Mock(wraps=_hf_attention.dualkv_attention)
+    with recorded_rollouts() as rollouts, mock.patch.object(_hf_attention, "dualkv_attention", attend):
+        run = checked_train(trainer, "fsdp2")
+    assert any("CheckpointWrapper" in type(module).__name__ for module in trainer.model.modules())
+    if dist.get_rank() == 0:  # alone, so that any communication would hang
+        grpokern.patch(grpokern.unpatch(trainer), strict=True)
+    gradients = [{k.replace("._checkpoint_wrapped_module", ""): v for k, v in step.items()} for step in run.gradients]
+    return run._replace(gradients=gradients), rollouts, attend.call_count
 
 
 def one_rank_masked(folder, wrapper, patched):
@@ -156,6 +175,7 @@ def cases():
             yield sampled, wrapper, name
         yield one_rank_past_the_window, wrapper
         yield one_rollout_past_the_window, wrapper
+    yield from [(checkpointed, name) for name in SAMPLED]
     yield from [(rollouts_by_hand,), (mixed_precision,)]
     yield from [(refusal, sharding) for sharding in ("FSDP1", "tensor", "tensor and FSDP2")]
 

@@ -64,6 +64,15 @@ def test_ranks_sample_different_lengths_from_the_current_weights(tmp_path, resul
     assert engine_calls == [0, 1]  # after unpatch, and after patching the trained model again
 
 
+@pytest.mark.parametrize("name", SAMPLED)
+def test_fsdp2_with_activation_checkpointing(tmp_path, results, name):
+    (run, first, attended), (_, second, _) = results("checkpointed", name)
+    joined = [ours + theirs for ours, theirs in zip(first, second, strict=True)]
+    assert len(joined) == 2
+    assert_same_gradients(run, train(replay(trainer_for(tmp_path, ranks=1, **SAMPLED[name]), joined)))
+    assert attended == 2 * sum(1 + with_gradients for _, with_gradients in run.passes)  # two layers, run again
+
+
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_a_rank_with_every_row_masked(results, wrapper):
     for ours, theirs in zip(*(results("one_rank_masked", wrapper, flag) for flag in (True, False)), strict=True):

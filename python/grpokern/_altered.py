@@ -5,9 +5,11 @@ from typing import Any
 
 from torch import nn
 
+from _grpokern import UnsupportedError
 from grpokern._hub_kernels import kernel_functions, kernel_of
 from grpokern._sharding import is_sharding_hook
 
+NOISE = "model: NEFTune (neftune_noise_alpha) adds noise to its embeddings in training mode, which is not supported"
 _INERT_HOOKS = ("make_inputs_require_grads", "make_inputs_require_grad", "output_capturing_hook")
 
 
@@ -15,10 +17,9 @@ def alteration(module: nn.Module) -> str | None:
     """What makes a call of `module` do more than its class's forward, with {} for the module's name."""
     attributes = module.__dict__
     if module._forward_hooks or module._forward_pre_hooks:
-        if adds_noise(module):
-            return "{} has NEFTune's forward hook (neftune_noise_alpha)"
         for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
-            if not (ignores_values(hook) or getattr(hook, "__name__", "") in _INERT_HOOKS or _is_neftune(hook)):
+            inert = getattr(hook, "__name__", "") in _INERT_HOOKS or (_is_neftune(hook) and not module.training)
+            if not (inert or ignores_values(hook)):
                 return "{} has a forward hook"
     if "forward" in attributes and "_orig_mod" not in module._modules and (found := _other_forward(module)):
         return found
@@ -34,8 +35,10 @@ def ignores_values(hook: Any) -> bool:
     return is_sharding_hook(hook) or getattr(hook, "__module__", None) == "trl.models.activation_offloading"
 
 
-def adds_noise(module: nn.Module) -> bool:
-    return module.training and any(map(_is_neftune, module._forward_hooks.values()))
+def check_noiseless(embedding: nn.Module) -> None:
+    """The size of the noise depends on the length of a row, so packing would change it too."""
+    if embedding.training and any(map(_is_neftune, embedding._forward_hooks.values())):
+        raise UnsupportedError(NOISE)
 
 
 def _is_neftune(hook: Any) -> bool:
@@ -52,7 +55,7 @@ def _other_forward(module: Any) -> str | None:
     if getattr(getattr(forward, "__self__", module), "_parameters", None) is not module._parameters:
         return replaced
     while True:
-        function = forward.func if isinstance(forward, partial) else getattr(forward, "__func__", forward)
+        function: Any = forward.func if isinstance(forward, partial) else getattr(forward, "__func__", forward)
         # A wrapper takes on the name and module of what it wraps, but not its globals.
         source = getattr(function, "__globals__", {}).get("__name__")
         if source == "accelerate.hooks" and "_hf_hook" in vars(module):

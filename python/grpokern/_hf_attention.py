@@ -48,14 +48,20 @@ class _Router(AttentionInterface):
         return attention
 
 
+def attention_sources(decoder: Any) -> list[dict[str, Any]]:
+    """The globals in which the layers look up their attention function."""
+    sources = []
+    for kind in {type(unwrap(layer.self_attn)) for layer in layers_of(decoder)}:
+        sources.append(vars(sys.modules[kind.forward.__module__]))
+        if not isinstance(sources[-1].get("ALL_ATTENTION_FUNCTIONS"), AttentionInterface):
+            raise UnsupportedError(f"model: {kind.__name__} does not use transformers' AttentionInterface")
+    return sources
+
+
 def packed_call(decoder: Any, layout: Layout) -> dict[str, Any]:
     """The keywords that make a forward pass of `decoder` attend by `layout`."""
-    for kind in {type(unwrap(layer.self_attn)) for layer in layers_of(decoder)}:
-        source = vars(sys.modules[kind.forward.__module__])
-        registry = source.get("ALL_ATTENTION_FUNCTIONS")
-        if not isinstance(registry, AttentionInterface):
-            raise UnsupportedError(f"model: {kind.__name__} does not use transformers' AttentionInterface")
-        if not isinstance(registry, _Router):
+    for source in attention_sources(decoder):
+        if not isinstance(registry := source["ALL_ATTENTION_FUNCTIONS"], _Router):
             source["ALL_ATTENTION_FUNCTIONS"] = _Router(registry)
     # A 4D mask is passed on as it is, so no [T, T] mask is built. This one fits no attention scores: a
     # layer that missed the router fails, where it would otherwise let completions see each other.

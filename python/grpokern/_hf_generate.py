@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from _grpokern import UnsupportedError
 from grpokern import _engine
 from grpokern._checks import listed
 from grpokern._model import check_positions, find_decoder, inner_model
-from grpokern._sharding import agreed
+from grpokern._sharding import agreed, own_method
 
 _SIGNATURE = inspect.signature(GenerationMixin.generate)
 _TAKEN = {"self", "inputs", "generation_config", "synced_gpus"}  # ranks never wait for each other in a rollout
@@ -27,7 +28,7 @@ _RULES = {
 }
 
 
-def patch_model(model: Any, *, strict: bool) -> None:
+def patch_model(model: Any, *, strict: bool) -> "PatchedGenerate":
     inner = inner_model(model)
     if not hasattr(inner, "generate"):
         raise TypeError(f"model_or_trainer: a {type(inner).__name__} has no generate method")
@@ -38,8 +39,12 @@ def patch_model(model: Any, *, strict: bool) -> None:
         if strict:
             raise
         refusal = str(error)
+    earlier = vars(inner).get("generate")
     unpatch_model(model)
-    vars(inner)["generate"] = PatchedGenerate(inner, vars(inner).get("generate"), strict, refusal)
+    vars(inner)["generate"] = hook = PatchedGenerate(inner, vars(inner).get("generate"), strict, refusal)
+    if isinstance(earlier, PatchedGenerate) and earlier.strict == strict:
+        hook.warned = earlier.warned
+    return hook
 
 
 def unpatch_model(model: Any) -> None:
@@ -78,45 +83,84 @@ class PatchedGenerate:
             if self.strict:
                 raise
             reason = str(error)
+        self.warn(reason, stacklevel=2)
+        return self.__wrapped__(*args, **kwargs)
+
+    def warn(self, reason: str, stacklevel: int) -> None:
         kind = reason_kind(reason)
         if kind not in self.warned:
             self.warned.add(kind)
-            warnings.warn(f"grpokern: using stock generate, because of this: {reason}", stacklevel=2)
-        return self.__wrapped__(*args, **kwargs)
+            outcome = "as things stand generate will raise" if self.strict else "using stock generate"
+            warnings.warn(f"grpokern: {outcome}, because of this: {reason}", stacklevel=stacklevel + 1)
 
     def _on_engine(self, *args: Any, **kwargs: Any) -> Any:
-        model = self.model
         if self.refusal:
             raise UnsupportedError(self.refusal)
         # PEFT lends the model this method during generate, so it shows a wrapper put on after `patch`.
-        find_decoder(getattr(model.prepare_inputs_for_generation, "__self__", model))
-        if self.replaced is not None or type(model).generate is not GenerationMixin.generate:
-            raise UnsupportedError("the model has a generate method of its own")
-        named = _SIGNATURE.bind(model, *args, **kwargs).arguments
-        options = named.pop("kwargs", {})
-        given = [
-            name for name, value in named.items() if name not in _TAKEN and value is not None and not _empty(value)
-        ]
-        given += [name for name in (*_DERIVED, "inputs_embeds") if options.get(name) is not None]
-        if given:
-            raise UnsupportedError(f"the engine doesn't take {given[0]}")
+        find_decoder(getattr(self.model.prepare_inputs_for_generation, "__self__", self.model))
+        return _hand_over(self.model, self.replaced, _decode, args, kwargs)
 
-        # HF would act on these before it hands over, and drops the tokenizer on the way.
-        def setting(name: str) -> Any:
-            values = (
-                getattr(config, name, None) for config in (named.get("generation_config"), model.generation_config)
+
+def check_generation(decoder: Any, config: GenerationConfig | None) -> int:
+    """Refuses what a call of `generate` with `config` would, whatever its prompts. Returns its new tokens, if set."""
+    own = own_method(decoder, "generate")
+    stand_in = object.__new__(type(decoder))  # HF may leave a cache on the model
+    vars(stand_in).update(vars(decoder))
+    ids = torch.zeros(1, 1, dtype=torch.long, device="cpu")
+    call = {"input_ids": ids, "attention_mask": ids + 1, "generation_config": config}
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # they would be about this made-up call
+            return int(
+                _hand_over(stand_in, own.replaced if isinstance(own, PatchedGenerate) else own, _probe, (), call)
             )
-            return options.get(name, next((value for value in values if value is not None), None))
+    except UnsupportedError:
+        raise
+    except Exception:  # HF objects, perhaps for want of an argument. If a real call meets that, it will say so
+        return 0
 
-        if setting("token_healing"):
-            raise UnsupportedError("the engine doesn't do token_healing")
-        if setting("cache_implementation") in ("paged", "quantized"):
-            raise UnsupportedError(f"the engine has no cache_implementation '{setting('cache_implementation')}'")
-        stops, tokenizer = [], options.get("tokenizer")
-        if setting("stop_strings") is not None and tokenizer is not None:  # without one, HF says what is wrong
-            stops = _engine.check_stops(setting("stop_strings"))
-            kwargs["stop_strings"] = None
-        return self.__wrapped__(*args, **kwargs | {"custom_generate": partial(_decode, stops, tokenizer)})
+
+def _probe(
+    stops: list[bytes],
+    tokenizer: Any,
+    model: Any,
+    input_ids: torch.Tensor,
+    logits_processor: list[Any],
+    stopping_criteria: list[Any],
+    generation_config: Any,
+    **model_kwargs: Any,
+) -> int:
+    _check_resolved(generation_config, [*logits_processor, *stopping_criteria], model_kwargs)
+    return generation_config.max_new_tokens or 0
+
+
+def _hand_over(
+    model: Any, replaced: Any, decode: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Screens a call of `generate`, and has HF resolve it for `decode`."""
+    if replaced is not None or type(model).generate is not GenerationMixin.generate:
+        raise UnsupportedError("the model has a generate method of its own")
+    named = _SIGNATURE.bind(model, *args, **kwargs).arguments
+    options = named.pop("kwargs", {})
+    given = [name for name, value in named.items() if name not in _TAKEN and value is not None and not _empty(value)]
+    given += [name for name in (*_DERIVED, "inputs_embeds") if options.get(name) is not None]
+    if given:
+        raise UnsupportedError(f"the engine doesn't take {given[0]}")
+
+    # HF would act on these before it hands over, and drops the tokenizer on the way.
+    def setting(name: str) -> Any:
+        values = (getattr(config, name, None) for config in (named.get("generation_config"), model.generation_config))
+        return options.get(name, next((value for value in values if value is not None), None))
+
+    if setting("token_healing"):
+        raise UnsupportedError("the engine doesn't do token_healing")
+    if setting("cache_implementation") in ("paged", "quantized"):
+        raise UnsupportedError(f"the engine has no cache_implementation '{setting('cache_implementation')}'")
+    stops, tokenizer = [], options.get("tokenizer")
+    if setting("stop_strings") is not None and tokenizer is not None:  # without one, HF says what is wrong
+        stops = _engine.check_stops(setting("stop_strings"))
+        kwargs = kwargs | {"stop_strings": None}
+    return type(model).generate(model, *args, **kwargs | {"custom_generate": partial(decode, stops, tokenizer)})
 
 
 def _empty(value: Any) -> bool:

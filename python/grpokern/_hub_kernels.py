@@ -51,7 +51,8 @@ def _identity(repo: Any) -> tuple[str | None, ...]:
 
 
 def _describe(kind: str, repo: Any, layer: Any) -> Kernel:
-    table = getattr(sys.modules.get("transformers.integrations.hub_kernels"), "get_kernel_mapping_transformers", dict)
+    integration = sys.modules.get("transformers.integrations.hub_kernels")
+    table: Any = getattr(integration, "get_kernel_mapping_transformers", dict)
     mode = sys.modules["kernels"].Mode
     modes = [
         listed_for

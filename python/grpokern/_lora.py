@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from _grpokern import UnsupportedError
-from grpokern._model import check_class, check_tensor, member, unwrap
+from grpokern._model import check_class, member, unwrap
 
 _RANK_STEP = 8  # elements in the kernels' 16-byte loads
 
@@ -36,8 +36,8 @@ def active_module(module: Any) -> Any:
         return module
     names = [] if module.disable_adapters else module.active_adapters
     if names and all(name in module.modules_to_save for name in names):
-        return module.modules_to_save[names[0]]
-    return module.original_module
+        return unwrap(module.modules_to_save[names[0]])
+    return unwrap(module.original_module)
 
 
 def split_linear(module: Any, name: str) -> Linear:
@@ -62,8 +62,6 @@ def _split_lora(module: Any, name: str) -> Linear:
             variant = type(module.lora_variant[key]).__name__
             raise UnsupportedError(f"model: {name} uses {variant}, and only plain LoRA is supported")
         a, b, scale = member(firsts[key], "weight"), member(seconds[key], "weight"), sign * module.scaling[key]
-        check_tensor(a, f"{name}.lora_A")
-        check_tensor(b, f"{name}.lora_B")
         adapters.append(Adapter(a, b, scale))
         if (added := member(seconds[key], "bias")) is not None:
             bias = scale * added if bias is None else bias + scale * added

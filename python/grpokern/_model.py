@@ -6,16 +6,26 @@ import torch
 from torch import nn
 
 from _grpokern import UnsupportedError
-from grpokern._altered import alteration
+from grpokern._altered import alteration, check_noiseless
 from grpokern._sharding import all_modules
 
 # The prefix of each family's class names. All share one layout of modules.
 FAMILIES = {"qwen2": "Qwen2", "qwen3": "Qwen3", "llama": "Llama", "mistral": "Mistral", "smollm3": "SmolLM3"}
 _FIXED_ROPE = ("default", "linear", "yarn", "llama3")
+_CHECKPOINTING = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
+_LIBRARIES = ("torch.nn.modules.", "transformers.models.", "transformers.activations")
 
 
 def unwrap(module: Any) -> Any:
-    """Looks through torch.compile and DDP."""
+    """Looks through torch.compile, DDP, and torch's wrappers that checkpoint or offload activations."""
+    module = _unwrap_whole(module)
+    while "_checkpoint_wrapped_module" in module._modules and type(module).forward.__module__ == _CHECKPOINTING:
+        module = _unwrap_whole(module._checkpoint_wrapped_module)
+    return module
+
+
+def _unwrap_whole(module: Any) -> Any:
+    """Not through checkpointing, which around a whole model would replay its head without score()."""
     while True:
         if "module" in module._modules and isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
             module = module.module
@@ -39,14 +49,16 @@ def inner_model(model: Any) -> Any:
     """The HF model inside a PEFT, DDP or compiled model."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a Hugging Face or PEFT model, got {type(model).__name__}")
-    model = unwrap(model)
-    return unwrap(model.get_base_model()) if hasattr(type(model), "get_base_model") else model
+    model = _unwrap_whole(model)
+    if (type(model).__module__, type(model).__name__) == ("peft.mixed_model", "PeftMixedModel"):
+        return _unwrap_whole(model.base_model.model)
+    return _unwrap_whole(model.get_base_model()) if hasattr(type(model), "get_base_model") else model
 
 
 def find_decoder(model: Any) -> Any:
     """`inner_model`, if it is a ...ForCausalLM that we support."""
     outer, model = model, inner_model(model)
-    peft = getattr(unwrap(outer), "active_peft_config", None)
+    peft = getattr(_unwrap_whole(outer), "active_peft_config", None)
     if peft is not None and peft.is_prompt_learning:
         raise UnsupportedError(f"model: PEFT's {peft.peft_type.value} is not supported")
     family = FAMILIES.get(getattr(getattr(model, "config", None), "model_type", ""))
@@ -84,6 +96,7 @@ def check_unmodified(decoder: Any) -> None:
         raise UnsupportedError(f"model: {type(decoder).__name__} has its own forward, which the engine would skip")
     if decoder.config.hidden_act not in ("silu", "swish"):
         raise UnsupportedError(f"model: the activation '{decoder.config.hidden_act}' is not supported, only SiLU")
+    check_noiseless(decoder.model.embed_tokens)
     for module in all_modules(decoder):
         if found := alteration(module):
             name = next(name for name, other in decoder.named_modules() if other is module)
@@ -98,7 +111,7 @@ def own_class(module: Any, name: str) -> type:
 
 def check_class(module: Any, expected: str, name: str) -> None:
     kind = own_class(module, expected)
-    if kind.__name__ != expected or not kind.__module__.startswith(("torch.nn.modules.", "transformers.models.")):
+    if kind.__name__ != expected or not kind.__module__.startswith(_LIBRARIES):
         found = f"{kind.__module__}.{kind.__name__}"
         raise UnsupportedError(f"model: {name} is a {found}, and the engine only runs a plain {expected} there")
 
@@ -108,7 +121,8 @@ def check_tensor(tensor: torch.Tensor, name: str) -> None:
     if type(tensor) not in (torch.Tensor, nn.Parameter) or not tensor.is_floating_point() or tensor.itemsize < 2:
         kind = f"{type(tensor).__name__} of {tensor.dtype}"
         raise UnsupportedError(f"model: {name} is a {kind}. Quantised and sharded weights are not supported")
-    if not (tensor.is_cuda or tensor.is_cpu):
-        raise UnsupportedError(
-            f"model: {name} is on the {tensor.device.type} device, and only cpu and cuda are supported"
-        )
+
+
+def check_device(device: torch.device, name: str) -> None:
+    if device.type not in ("cpu", "cuda"):
+        raise UnsupportedError(f"model: {name} is on the {device.type} device, and only cpu and cuda are supported")

@@ -3,6 +3,7 @@
 import sys
 from typing import Any, TypeVar
 
+from grpokern._forecast import why_no_engine
 from grpokern._hf_generate import patch_model, unpatch_model
 
 Target = TypeVar("Target")
@@ -12,14 +13,17 @@ def patch(model_or_trainer: Target, *, strict: bool = False) -> Target:
     """Puts `model.generate`, or a trainer's rollouts and log-probs, on grpokern. Returns its argument.
 
     What grpokern can't do stays stock, with one warning that names the reason. With `strict` it raises
-    UnsupportedError instead.
+    UnsupportedError instead: here if a GRPO or RLOO trainer's settings show it, or else from the call that meets it.
     """
     if _is_trainer(model_or_trainer):
         from grpokern._trainer import patch_trainer
 
         patch_trainer(model_or_trainer, strict=strict)
     else:
-        patch_model(model_or_trainer, strict=strict)
+        hook = patch_model(model_or_trainer, strict=strict)
+        # Never an error: the model may yet be merged or moved, and a call may override its generation config.
+        if reason := why_no_engine(model_or_trainer):
+            hook.warn(reason, stacklevel=2)
     return model_or_trainer
 
 

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from _grpokern import UnsupportedError
-from grpokern._altered import ignores_values
+from grpokern._altered import check_noiseless, ignores_values
 from grpokern._checks import number
 from grpokern._dualkv import Layout
 from grpokern._head import linear_head, wrapped_head
 from grpokern._hf_attention import packed_call
 from grpokern._hf_layer import is_linear_stock, lean_call
 from grpokern._hub_kernels import make_differentiable
-from grpokern._model import check_positions, find_decoder, layers_of, own_class
+from grpokern._model import check_device, check_positions, find_decoder, layers_of, own_class
 from grpokern._packing import pack, read_rows
 from grpokern._sharding import all_modules, is_sharded
 
@@ -38,18 +38,32 @@ class Scores:
     mask: Tensor
 
 
-def _check_model(decoder: Any, longest: int) -> None:
-    """Refuses a model whose own forward pass would compute something else on rows of `longest` tokens."""
+def check_temperature(temperature: float) -> None:
+    if temperature < _COLDEST_GRADIENT:
+        raise UnsupportedError(f"temperature must be at least {_COLDEST_GRADIENT} for a gradient, got {temperature}")
+
+
+def check_model(decoder: Any, longest: int, *, training: bool = False) -> None:
+    """Refuses a model whose own forward pass would compute something else on rows of `longest` tokens.
+
+    With `training`, it is judged as it will be after `train()`.
+    """
     check_positions(decoder, longest)
-    if any(layer.self_attn.training and layer.self_attn.attention_dropout for layer in layers_of(decoder)):
+    attentions = (layer.self_attn for layer in layers_of(decoder))
+    if any((training or attention.training) and attention.attention_dropout for attention in attentions):
         raise UnsupportedError("model: attention dropout is not supported. Call model.eval(), or set it to 0")
+    check_noiseless(decoder.model.embed_tokens)
     for config in getattr(decoder, "peft_config", {}).values():
         if getattr(config, "alora_invocation_tokens", None):
             raise UnsupportedError("model: activated LoRA (alora_invocation_tokens) is not supported")
-    if not all(map(ignores_values, decoder.lm_head._forward_hooks.values())):
+    if not all(ignores_values(hook) for head in _heads(decoder) for hook in head._forward_hooks.values()):
         raise UnsupportedError("model: lm_head has a forward hook, and score() has no logits to give it")
-    if decoder.device.type not in ("cpu", "cuda"):
-        raise UnsupportedError(f"model: it is on the {decoder.device.type} device, and only cpu and cuda are supported")
+
+
+def _heads(decoder: Any) -> list[Any]:
+    """`lm_head`, and what it wraps if regional compilation has compiled it. The last one computes the logits."""
+    head = decoder.lm_head
+    return [head, head._orig_mod] if "_orig_mod" in head._modules else [head]
 
 
 @contextmanager
@@ -124,14 +138,15 @@ def score(
     the entropy of the distribution that each token was drawn from.
     """
     temperature = number("temperature", temperature, 1e-30, 1e30)  # its inverse fits in fp32
-    if temperature < _COLDEST_GRADIENT and torch.is_grad_enabled():
-        raise UnsupportedError(f"temperature must be at least {_COLDEST_GRADIENT} for a gradient, got {temperature}")
+    if torch.is_grad_enabled():
+        check_temperature(temperature)
     decoder = find_decoder(model)
     if isinstance(model, nn.DataParallel):
         raise UnsupportedError("model: DataParallel cannot split a packed row. Use DistributedDataParallel")
     vocab = decoder.config.vocab_size
     packed = pack(read_rows("prompt_ids", prompt_ids, vocab), read_rows("completion_ids", completion_ids, vocab))
-    _check_model(decoder, longest=int(packed.positions.max()) + 1)
+    check_model(decoder, longest=int(packed.positions.max()) + 1)
+    check_device(decoder.device, "it")
 
     mask = np.arange(packed.row_lengths.max()) < packed.row_lengths[:, None]
     arrays = packed.tokens, packed.positions, packed.predictors, packed.targets, packed.picks, np.flatnonzero(mask)
@@ -145,7 +160,7 @@ def score(
         make_differentiable(all_modules(decoder.model.norm if lean else decoder))
     copies: list[tuple[Tensor, Tensor]] = []
     dtype = decoder.model.norm.weight.dtype
-    with _scoring_head(decoder.lm_head, vocab, dtype, targets, temperature, entropy, copies):
+    with _scoring_head(_heads(decoder)[-1], vocab, dtype, targets, temperature, entropy, copies):
         results = model(
             input_ids=tokens[None],
             position_ids=positions[None],

@@ -115,17 +115,24 @@ def agreed(model: nn.Module) -> Iterator[None]:
         raise UnsupportedError(refusal or next(filter(None, refusals)))
 
 
-@contextmanager
-def beneath_fsdp(model: nn.Module, name: str) -> Iterator[None]:
-    """Inside, the method `name` is without the wrappers that `register_fsdp_forward_method` put around it."""
+def own_method(model: nn.Module, name: str) -> Any:
+    """The instance's own method `name`, if any, without the wrappers of `register_fsdp_forward_method`."""
     method = wrapped = vars(model).get(name)
     # The wrapper takes on the name and module of what it wraps, but not its globals.
     while getattr(method, "__globals__", {}).get("__name__", "").startswith(_FSDP2):
         method = method.__wrapped__  # type: ignore[union-attr]
-    if method is wrapped:
+    is_the_classes = getattr(method, "__func__", None) is getattr(type(model), name, model)
+    return None if method is not wrapped and is_the_classes else method
+
+
+@contextmanager
+def beneath_fsdp(model: nn.Module, name: str) -> Iterator[None]:
+    """Inside, the method `name` is without the wrappers that `register_fsdp_forward_method` put around it."""
+    method = own_method(model, name)
+    if method is vars(model).get(name):
         yield
         return
-    if getattr(method, "__func__", None) is getattr(type(model), name, model):
+    if method is None:
         del vars(model)[name]
     else:
         vars(model)[name] = method

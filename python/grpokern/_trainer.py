@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from _grpokern import UnsupportedError
-from grpokern._hf_generate import patch_model, reason_kind, unpatch_model
+from grpokern._forecast import calls_generate, why_no_rollouts, why_no_scores
+from grpokern._hf_generate import PatchedGenerate, patch_model, reason_kind, unpatch_model
 from grpokern._model import find_decoder
 from grpokern._sharding import beneath_fsdp, sharded_units
 from grpokern._trl_groups import Grouper, why_rows_must_stay
@@ -23,6 +24,7 @@ _OLDEST_TRL, _NEWEST_TRL = (1, 17), (1, 20)
 _TRL_TRAINERS = {("trl.trainer.grpo_trainer", "GRPOTrainer"), ("trl.trainer.rloo_trainer", "RLOOTrainer")}
 _LOGPROBS = "_get_per_token_logps_and_entropies"
 _RECORD = "_grpokern_patch"
+_ROLLOUTS, _PASSES = "the rollouts", "the log-prob passes"
 
 
 @dataclass
@@ -30,6 +32,7 @@ class _Patch:
     strict: bool
     has_generate: bool = False
     left_stock: dict[str, str] = field(default_factory=dict)  # a message for each kind of reason
+    foreseen: set[str] = field(default_factory=set)  # kinds of reason that `patch` warned of, and steps look at again
     swapped: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # name: the instance's own before, and ours
     grouper: Grouper | None = None
 
@@ -37,14 +40,28 @@ class _Patch:
         self.swapped[name] = vars(trainer).get(name), method
         setattr(trainer, name, method)
 
-    def leave_stock(self, part: str, reason: object) -> None:
+    def leave_stock(self, part: str, reason: object, *, for_now: bool = False) -> None:
         message = f"{part} cannot be swapped: {reason}"
         if self.strict:
             raise UnsupportedError(message)
         kind = reason_kind(message)
-        if kind not in self.left_stock:
-            self.left_stock[kind] = message
+        if kind not in self.left_stock and reason_kind(str(reason)) not in self.foreseen:
             warnings.warn(f"grpokern: {part} stay stock, because of this: {reason}", stacklevel=2)
+        if for_now:
+            self.foreseen.add(reason_kind(str(reason)))
+        else:
+            self.left_stock.setdefault(kind, message)
+
+    def foresee(self, trainer: Any, *, rollouts_hooked: bool, passes_hooked: bool) -> tuple[str | None, str | None]:
+        """Why the first step would leave the rollouts, and the log-prob passes, stock even though they are hooked."""
+        rollouts = why_no_rollouts(trainer) if rollouts_hooked else None
+        passes = why_no_scores(trainer) if passes_hooked else None
+        if rollouts and rollouts == passes:
+            self.leave_stock("the rollouts and log-prob passes", rollouts, for_now=True)
+        for part, reason in (_ROLLOUTS, rollouts), (_PASSES, passes):
+            if reason:
+                self.leave_stock(part, reason, for_now=True)
+        return rollouts, passes
 
 
 def _trl_class(trainer: Any) -> type | None:
@@ -111,24 +128,32 @@ def _why_not_logprobs(trainer: Any, base: type) -> str | None:
     return None
 
 
-def _patch_generate(trainer: Any, patch: _Patch) -> None:
+def _patch_generate(trainer: Any, patch: _Patch) -> PatchedGenerate:
     with beneath_fsdp(trainer.model, "generate"):
-        patch_model(trainer.model, strict=patch.strict)
+        hook = patch_model(trainer.model, strict=patch.strict)
+    hook.warned |= patch.foreseen
     patch.has_generate = True
+    return hook
 
 
 def _patch_trl(trainer: Any, base: type, patch: _Patch) -> list[str]:
     # Whatever can raise comes before the first change.
     no_rollouts, no_logprobs = _why_not_rollouts(trainer, base), _why_not_logprobs(trainer, base)
     if no_rollouts:
-        patch.leave_stock("the rollouts", no_rollouts)
+        patch.leave_stock(_ROLLOUTS, no_rollouts)
     if no_logprobs:
-        patch.leave_stock("the log-prob passes", no_logprobs)
+        patch.leave_stock(_PASSES, no_logprobs)
+    # These parts are hooked all the same, since the model or the settings may change before a step.
+    refused_rollouts, refused_passes = patch.foresee(
+        trainer, rollouts_hooked=not no_rollouts, passes_hooked=not no_logprobs
+    )
     _patch_generate(trainer, patch)
-    news = [] if no_rollouts else ["rollouts run on the engine"]
+    news = [] if no_rollouts or refused_rollouts else ["rollouts run on the engine"]
     if no_logprobs:
         return news
-    patch.swap(trainer, _LOGPROBS, Scorer(trainer, lambda error: patch.leave_stock("the log-prob passes", error)))
+    patch.swap(trainer, _LOGPROBS, Scorer(trainer, lambda error: patch.leave_stock(_PASSES, error)))
+    if refused_passes:
+        return news
     news.append("log-prob passes use DualKV and the fused head")
 
     setting = why_rows_must_stay(trainer)
@@ -144,7 +169,7 @@ def _patch_trl(trainer: Any, base: type, patch: _Patch) -> list[str]:
 
 
 def _patch_other(trainer: Any, patch: _Patch) -> list[str]:
-    _patch_generate(trainer, patch)
+    hook = _patch_generate(trainer, patch)
     if trainer.model_init is not None:  # train() will make another model
         stock = trainer.call_model_init
 
@@ -154,6 +179,12 @@ def _patch_other(trainer: Any, patch: _Patch) -> list[str]:
             return model
 
         patch.swap(trainer, "call_model_init", call_model_init)
+    if not calls_generate(trainer):
+        return ["training gains nothing, since it never calls model.generate, which is all that is hooked"]
+    # Never an error: we don't know whether this trainer will call generate, or with what.
+    if reason := why_no_rollouts(trainer):
+        hook.warn(reason, stacklevel=4)
+        return []
     return ["model.generate runs on the engine"]
 
 
@@ -161,6 +192,8 @@ def patch_trainer(trainer: Any, *, strict: bool) -> None:
     if (patch := vars(trainer).get(_RECORD)) is not None:
         if strict and patch.left_stock:
             raise UnsupportedError(next(iter(patch.left_stock.values())))
+        if strict and _trl_class(trainer):
+            _Patch(strict).foresee(trainer, rollouts_hooked=True, passes_hooked=True)
         patch.strict = strict
         if patch.has_generate:
             _patch_generate(trainer, patch)

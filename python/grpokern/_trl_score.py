@@ -69,6 +69,9 @@ class Scorer:
             ]
         except UnsupportedError as error:
             self.fall_back(error)
+            parts = []
+        # Not while the error lives: older torch keeps a checkpointed layer's hooks on until its traceback is freed.
+        if not parts:
             return self.stock(model, *args, **kwargs)
 
         def joined(tensors: list[Tensor]) -> Tensor:

@@ -1,12 +1,22 @@
 """A live model's tensors, gathered afresh for each rollout so that none can be stale."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from _grpokern import UnsupportedError
-from grpokern._lora import active_module, split_linear, stack_adapters
-from grpokern._model import FAMILIES, check_class, check_tensor, check_unmodified, layers_of, member, unwrap
+from grpokern._lora import Linear, Stacked, active_module, split_linear, stack_adapters
+from grpokern._model import (
+    FAMILIES,
+    check_class,
+    check_device,
+    check_tensor,
+    check_unmodified,
+    layers_of,
+    member,
+    unwrap,
+)
 
 _COMPUTE_DTYPES = {"cuda": (torch.bfloat16, torch.float16), "cpu": (torch.float32, torch.bfloat16)}
 
@@ -56,17 +66,30 @@ class Weights(NamedTuple):
         return self.head.matrices[0].weight.dtype
 
 
-@torch.no_grad()
 def read_weights(decoder: Any, dtype: torch.dtype | None) -> Weights:
+    return _read(decoder, dtype, _Reader, None)
+
+
+def survey_weights(decoder: Any, dtype: torch.dtype | None, destination: torch.device | None) -> Weights:
+    """Refuses what `read_weights` would, with no copy and no communication. The result is good for its shapes alone.
+
+    `destination` is where a trainer will put the model, if it will.
+    """
+    return _read(decoder, dtype, _Surveyor, destination)
+
+
+@torch.no_grad()
+def _read(decoder: Any, dtype: torch.dtype | None, kind: "type[_Reader]", destination: torch.device | None) -> Weights:
     check_unmodified(decoder)
     body, layers = decoder.model, layers_of(decoder)
     embedding = active_module(body.embed_tokens)
     check_class(embedding, "Embedding", "embed_tokens")
-    check_tensor(embedding.weight, "embed_tokens")
     attention = unwrap(layers[0].self_attn)
-    device = embedding.weight.device
+    device = destination or embedding.weight.device
+    check_device(device, "embed_tokens")
     dtype = _compute_dtype(getattr(attention.q_proj, "weight", embedding.weight), device, dtype)
-    reader = _Reader(FAMILIES[decoder.config.model_type], device, dtype, decoder.config.rms_norm_eps)
+    family, eps = FAMILIES[decoder.config.model_type], decoder.config.rms_norm_eps
+    reader = kind(family, None if destination else device, dtype, eps)
     read = reader.layers(layers)
     q, k, _ = read[0].qkv.matrices
     weights = Weights(
@@ -74,7 +97,7 @@ def read_weights(decoder: Any, dtype: torch.dtype | None) -> Weights:
         layers=read,
         final_gain=reader.gains({"": body}, "norm")[0],
         head=reader.projections({"": decoder}, "lm_head")[0],
-        inv_freq=body.rotary_emb.inv_freq.to(device, torch.float32),
+        inv_freq=body.rotary_emb.inv_freq.to(reader.device, torch.float32),
         q_heads=len(q.weight) // attention.head_dim,
         kv_heads=len(k.weight) // attention.head_dim,
         head_dim=attention.head_dim,
@@ -102,7 +125,7 @@ class _Reader:
     It reads one part of all the layers at a time. `parents` maps the prefix of a part's name to its parent module.
     """
 
-    def __init__(self, family: str, device: torch.device, dtype: torch.dtype, eps: float) -> None:
+    def __init__(self, family: str, device: torch.device | None, dtype: torch.dtype, eps: float) -> None:
         self.family, self.device, self.dtype, self.eps = family, device, dtype, eps
         # By identity, so that a tied head is staged once.
         self.staged: dict[tuple[torch.Tensor, torch.dtype], torch.Tensor] = {}
@@ -111,13 +134,20 @@ class _Reader:
         """A gain or an embedding in fp32 stays so, as under a trainer's autocast."""
         return self.tensor(tensor, name, torch.float32 if tensor.dtype == torch.float32 else self.dtype)
 
+    def check(self, tensor: torch.Tensor, name: str) -> None:
+        check_tensor(tensor, name)
+        if self.device is not None and tensor.device != self.device:
+            check_device(tensor.device, name)
+            raise UnsupportedError(
+                f"model: {name} is on {tensor.device} and embed_tokens on {self.device}: use one device"
+            )
+
+    def stack(self, groups: Sequence[Sequence[Linear]]) -> list[Stacked]:
+        return stack_adapters(groups, self.dtype)
+
     def tensor(self, tensor: torch.Tensor, name: str, dtype: torch.dtype) -> torch.Tensor:
         if type(tensor) is not torch.nn.Parameter or tensor.dtype != dtype or tensor.device != self.device:
-            check_tensor(tensor, name)
-            if tensor.device != self.device:
-                raise UnsupportedError(
-                    f"model: {name} is on {tensor.device} and embed_tokens on {self.device}: use one device"
-                )
+            self.check(tensor, name)
         if tensor.dtype == dtype and tensor.is_contiguous() and (tensor.data_ptr() % 16 == 0 or tensor.is_cpu):
             return tensor.detach()  # which keeps the memory, should the parameter's `data` be replaced meanwhile
         copy = self.staged.get((tensor, dtype))
@@ -142,10 +172,13 @@ class _Reader:
         groups = [
             [split_linear(member(parent, name), prefix + name) for name in names] for prefix, parent in parents.items()
         ]
+        for prefix, parts in zip(parents, groups, strict=True):
+            for name, part in zip(names, parts, strict=True):
+                for a, b, _ in part.adapters:
+                    self.check(a, f"{prefix}{name}.lora_A")
+                    self.check(b, f"{prefix}{name}.lora_B")
         projections = []
-        for prefix, parts, (lowering, adapters) in zip(
-            parents, groups, stack_adapters(groups, self.dtype), strict=True
-        ):
+        for prefix, parts, (lowering, adapters) in zip(parents, groups, self.stack(groups), strict=True):
             matrices = []
             for name, part, adapter in zip(names, parts, adapters, strict=True):
                 bias = None if part.bias is None else self.tensor(part.bias, prefix + name, self.dtype)
@@ -164,6 +197,11 @@ class _Reader:
             self.checked({f"{prefix}{name}.": unwrap(member(layer, name)) for prefix, layer in layers.items()}, kind)
             for name, kind in (("self_attn", "Attention"), ("mlp", "MLP"))
         )
+        for prefix, mlp in mlps.items():
+            activation = member(mlp, "act_fn")
+            activation = unwrap(activation) if isinstance(activation, torch.nn.Module) else activation
+            if type(activation) is not torch.nn.SiLU and activation is not torch.nn.functional.silu:
+                check_class(activation, "SiLUActivation", prefix + "act_fn")
         normed, absent = self.family == "Qwen3", [None] * len(layers)
         fields = (
             self.gains(layers, "input_layernorm"),
@@ -177,3 +215,18 @@ class _Reader:
             self.projections(mlps, "down_proj"),
         )
         return tuple(map(Layer._make, zip(*fields, strict=True)))
+
+
+class _Surveyor(_Reader):
+    """Makes the reader's checks, and reads no values."""
+
+    def check(self, tensor: Any, name: str) -> None:
+        # Of FSDP2, which a rollout gathers: `sharded_units` refuses the others.
+        super().check(tensor._local_tensor if hasattr(tensor, "placements") else tensor, name)
+
+    def stack(self, groups: Sequence[Sequence[Linear]]) -> list[Stacked]:
+        return [Stacked(None, [None] * len(group)) for group in groups]
+
+    def tensor(self, tensor: torch.Tensor, name: str, dtype: torch.dtype) -> torch.Tensor:
+        self.check(tensor, name)
+        return torch.empty(tensor.shape, dtype=dtype, device="meta")
