@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from _grpokern import UnsupportedError
 from grpokern._altered import check_noiseless, ignores_values
 from grpokern._checks import number
+from grpokern._device import upload
 from grpokern._dualkv import Layout
 from grpokern._head import linear_head, wrapped_head
 from grpokern._hf_attention import packed_call
@@ -150,8 +151,10 @@ def score(
 
     mask = np.arange(packed.row_lengths.max()) < packed.row_lengths[:, None]
     arrays = packed.tokens, packed.positions, packed.predictors, packed.targets, packed.picks, np.flatnonzero(mask)
-    tokens, positions, predictors, targets, picks, places = (
-        torch.from_numpy(x).to(decoder.device, non_blocking=True) for x in arrays
+    joined = upload(torch.from_numpy(np.concatenate(arrays)), decoder.device)
+    # Copies, since a compiled layer would guard on a view's place in its base.
+    tokens, positions, predictors, targets, picks, places = torch.split_with_sizes_copy(
+        joined, [len(x) for x in arrays]
     )
     sharded = is_sharded(model)
     keywords = packed_call(decoder, Layout(packed.lengths, packed.parents))
@@ -181,5 +184,5 @@ def score(
     return Scores(
         logprobs=by_row(results[0]),
         entropy=by_row(results[1]) if entropy else None,
-        mask=torch.from_numpy(mask).to(results.device, non_blocking=True),
+        mask=upload(torch.from_numpy(mask), results.device),
     )
