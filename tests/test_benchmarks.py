@@ -75,3 +75,10 @@ def test_the_ragged_model_draws_its_lengths_and_counts_down(script):
     lengths = sorted(map(len, out.completion_ids))
     assert 20 <= lengths[128] <= 30  # 200 / 1024 of the cap
     assert lengths[0] < 8 < 80 < lengths[-1]
+
+
+def test_the_gain_is_paired_by_problem(script):
+    before, after = dict(enumerate([0, 0, 1, 1, 0] * 20)), dict(enumerate([1, 1, 1, 0, 0] * 20))
+    result = script("gsm8k").paired(before, dict(reversed(after.items())))
+    expected = {"problems": 100, "before": 0.4, "after": 0.6, "gain": 0.2, "low": 0.0526, "high": 0.3474}
+    assert result == pytest.approx(expected, abs=1e-4)
