@@ -22,7 +22,7 @@ class Build(build_ext):  # type: ignore[misc]
     def build_extension(self, ext: Extension) -> None:
         ext.extra_compile_args += ["-isystem", str(distribution("apache-tvm-ffi").locate_file("tvm_ffi/include"))]
         if cuda := toolkit.choose():
-            sources, headers = files("kernels/cuda/*.cu"), files("kernels/*.h", "kernels/cuda/*.cuh")
+            sources, headers = files("kernels/cuda/**/*.cu"), files("kernels/*.h", "kernels/cuda/**/*.cuh")
             ext.extra_objects = nvcc.compile_all(cuda, sources, headers, Path(self.build_temp), strict=WERROR)
             ext.extra_objects.append(nvcc.static_runtime(cuda))
             ext.define_macros.append(("GK_WITH_CUDA", "1"))
@@ -33,7 +33,7 @@ class Build(build_ext):  # type: ignore[misc]
 
 extension = Extension(
     "_grpokern",
-    sources=files("csrc/*/*.c", "kernels/*.c", "kernels/cpu/*.c"),
+    sources=files("csrc/*/*.c", "kernels/*.c", "kernels/cpu/**/*.c"),
     include_dirs=["csrc", "kernels"],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     py_limited_api=True,

@@ -9,7 +9,7 @@ from pathlib import Path
 from build_support.chips import architectures
 from build_support.toolkit import Toolkit
 
-FLAGS = ["-std=c++17", "-O3", "-Ikernels", "-Ikernels/cuda", "-Xcompiler=-fPIC,-fvisibility=hidden,-Wall"]
+FLAGS = ["-std=c++17", "-O3", "-Ikernels", "-Xcompiler=-fPIC,-fvisibility=hidden,-Wall"]
 STRICT = ["-Werror=all-warnings", "-Xptxas=--warn-on-spills,--warning-as-error"]
 
 
@@ -21,7 +21,7 @@ def compile_all(toolkit: Toolkit, sources: list[str], headers: list[str], folder
     folder.mkdir(parents=True, exist_ok=True)
 
     def compile_one(source: str) -> str:
-        target = folder / f"{Path(source).stem}.o"
+        target = folder / "-".join(Path(source).with_suffix(".o").parts)
         if not target.exists() or target.stat().st_mtime < max(map(os.path.getmtime, [source, *headers])):
             partial = target.with_suffix(".partial.o")  # an interrupted nvcc must not leave an object that looks new
             if subprocess.run([toolkit.nvcc, "-c", source, "-o", partial, *flags]).returncode != 0:

@@ -2,9 +2,9 @@
 #ifndef GK_CPU_H
 #define GK_CPU_H
 
+#include "cpu/simd/simd.h"
 #include "integers.h"
 #include "kernels.h"
-#include "simd.h"
 
 #include <string.h>
 

@@ -4,7 +4,7 @@
  * are read once per group, and only filled slots are read. A second pass merges the parts of each row.
  * Shared spans are bound by the FMA units, a row's own keys by memory. */
 #include "attention.h"
-#include "rope.h"
+#include "cpu/rope/rope.h"
 
 #include <math.h>
 

@@ -5,7 +5,7 @@
 
 #include <cuda_runtime.h>
 
-#include <ptx.cuh>
+#include "ptx.cuh"
 
 #include <map>
 #include <mutex>

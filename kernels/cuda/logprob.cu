@@ -5,8 +5,8 @@
 // bandwidth. Rows are read 16 bytes at a time when all of them are aligned, and by element otherwise.
 #include <cfloat>
 
-#include <common.cuh>
-#include <ops.cuh>
+#include "common.cuh"
+#include "ops.cuh"
 
 namespace gk {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <cuda.h> // for CUtensorMap; the driver is not linked
 
-#include <ptx.cuh>
+#include "ptx.cuh"
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL) || !defined(__CUDA_ARCH__)
 #define GK_HOPPER_CODE 1

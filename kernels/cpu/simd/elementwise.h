@@ -1,0 +1,62 @@
+/* Conversions between fp32 and the storage dtype, and the SwiGLU activation. */
+#ifndef GK_CPU_SIMD_ELEMENTWISE_H
+#define GK_CPU_SIMD_ELEMENTWISE_H
+
+#include "vector.h"
+
+static TARGET void widen(float *to, const void *from, int64_t count, gk_dtype dtype) {
+    if (dtype == GK_F32) {
+        memcpy(to, from, (size_t)count * sizeof(float));
+        return;
+    }
+    const uint16_t *halves = from;
+#pragma omp simd
+    for (int64_t i = 0; i < count; i++) {
+        uint32_t bits = (uint32_t)halves[i] << 16;
+        float value;
+        memcpy(&value, &bits, sizeof value);
+        to[i] = value;
+    }
+}
+
+static TARGET void widen_unordered(float *to, const void *from, int64_t count, gk_dtype dtype) {
+    const uint16_t *halves = from;
+    int64_t i = 0;
+    if (dtype == GK_F32) {
+        widen(to, from, count, dtype);
+        return;
+    }
+#pragma GCC unroll 2
+    for (; i + PAIR <= count; i += PAIR) {
+        vec_pair pair = load_pair((const char *)(halves + i), PAIR, GK_BF16);
+        store(to + i, pair.first);
+        store(to + i + LANES, pair.second);
+    }
+    if (i < count) widen(to + i, halves + i, count - i, dtype);
+}
+
+static TARGET void narrow(void *to, const float *from, int64_t count, gk_dtype dtype) {
+    if (dtype == GK_F32) {
+        memcpy(to, from, (size_t)count * sizeof(float));
+        return;
+    }
+    const uint32_t magnitude = 0x7FFFFFFF, infinity = 0x7F800000, quiet_nan = 0x7FC00000;
+    uint16_t *halves = to;
+    for (int64_t i = 0; i < count; i++) {
+        uint32_t bits;
+        memcpy(&bits, from + i, sizeof bits);
+        uint32_t rounded = bits + 0x7FFF + (bits >> 16 & 1); /* would carry some NaNs over to zero */
+        halves[i] = (uint16_t)(((bits & magnitude) > infinity ? quiet_nan : rounded) >> 16);
+    }
+}
+
+static TARGET void swiglu(float *gate, const float *up, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES) {
+        vec x = load_some(gate + i, count - i, 0);
+        vec small = exponential(choose(x < 0, x, -x)); /* of -|x|, which can't overflow */
+        vec sigmoid = choose(x < 0, small, splat(1)) / (small + 1);
+        store_some(gate + i, count - i, x * sigmoid * load_some(up + i, count - i, 0));
+    }
+}
+
+#endif

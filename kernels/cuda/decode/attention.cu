@@ -1,0 +1,201 @@
+// Fused decode attention: q/k norm, RoPE, the cache write, attention and the merge, in one launch.
+//
+// A block runs one gk_attention_item for one KV head. Its queries are the item's rows x the GQA heads,
+// at most 64, in tiles of 16. Keys stream through shared memory a page per warp at a time. Warps divide
+// the query tiles among them, then the pages, and combine their results through shared memory. A row
+// with several parts leaves them in global memory, and the block that finishes last merges them.
+//
+// Long contexts are bound by memory. Short ones are bound by one warp's chain of dependent reads and
+// instructions, so addresses are worked out once, and in a step graph the reads start before the
+// previous kernel has ended.
+#include "cuda/ops.cuh"
+#include "cuda/rope/rope.cuh"
+#include "merge.cuh"
+#include "softmax.cuh"
+
+namespace gk {
+namespace {
+
+template <int D> constexpr int PAGE_BYTES = 2 * GK_PAGE *D * 2; // keys, then values
+
+// An item's keys as one list of pages: the shared ones, then the row's own.
+struct Span {
+    gk_attention_item item;
+    int shared_pages, pages, own_keys;
+    int new_page; // the last one, if the new token is in this span, or -1
+
+    __device__ Span(const gk_attention_item &item_, int own) : item(item_) {
+        own_keys = max(0, min(item.own_end, own + 1) - item.own_begin);
+        shared_pages = ceil_div<unsigned>(item.shared_keys, GK_PAGE);
+        pages = shared_pages + ceil_div<unsigned>(own_keys, GK_PAGE);
+        new_page = item.own_begin <= own && own < item.own_end ? pages - 1 : -1;
+    }
+
+    // GK_PAGE or more in a full page; 0 or less past the last page.
+    __device__ int keys_from(int page) const {
+        return page < shared_pages ? item.shared_keys - page * GK_PAGE : own_keys - (page - shared_pages) * GK_PAGE;
+    }
+
+    // Bounded by the item alone, so that this read needn't wait for the row's.
+    __device__ int page_number(const int32_t *table, int page) const {
+        int own_page = page - shared_pages;
+        bool exists = own_page * GK_PAGE < item.own_end - item.own_begin;
+        return exists ? table[own_page < 0 ? item.shared_at + page : item.own_at + own_page] : 0;
+    }
+};
+
+// Keys from `cached` on become zeros: unused cache may hold NaN, and the new key isn't there yet.
+template <typename T, int D> __device__ __forceinline__ void fetch_page(uint32_t to, const T *from, int cached) {
+    constexpr int CHUNKS = D / 8, ROWS_AT_ONCE = WARP / CHUNKS;
+    const unsigned lane = threadIdx.x % WARP;
+    to += swizzled<D>(lane / CHUNKS, lane % CHUNKS), from += lane * 8;
+    auto place = [&](int row) { return (to ^ (row % 8) << 4) + row * D * 2; };
+    if (cached >= GK_PAGE) {
+#pragma unroll
+        for (int row = 0; row < 2 * GK_PAGE; row += ROWS_AT_ONCE) copy16_async(place(row), from + row * D);
+    } else {
+        cached -= lane / CHUNKS;
+#pragma unroll
+        for (int row = 0; row < 2 * GK_PAGE; row += ROWS_AT_ONCE) {
+            copy16_async(place(row), from + row * D, row % GK_PAGE < cached);
+        }
+    }
+}
+
+// Puts the rotated queries in `tile`, padded with zeros, and the new key and value in `fresh`. It waits for the
+// previous kernel, once it has done all that needs nothing from it.
+template <typename T, int D, int THREADS>
+__device__ __forceinline__ void prepare_inputs(char *tile, T *fresh, const gk_decode_attention_params &p,
+                                               const Span &span, const Queries &queries, int padded) {
+    using Slice = HeadSlice<T, D>;
+    const gk_heads &h = p.heads;
+    const int extra = span.new_page >= 0 ? 2 : 0; // the key and the value come first
+    for (int first = 0; first < extra + padded; first += THREADS / Slice::LANES) {
+        const int index = first + threadIdx.x / Slice::LANES, query = index - extra;
+        const bool is_q = query >= 0, is_v = !is_q && index == 1, valid = query < queries.count;
+        const int64_t row = span.item.row + (is_q && valid ? queries.row_of(query) : 0);
+        HeadRotation<D> rotation(h, p.rows[row].shared + p.rows[row].own);
+        const int64_t stride = is_q ? h.q_stride : is_v ? h.v_stride : h.k_stride;
+        const T *from = static_cast<const T *>(is_q   ? h.q
+                                               : is_v ? h.v
+                                                      : h.k) +
+                        row * stride + (is_q ? queries.head_of(query) : queries.kv_head) * D;
+#pragma unroll
+        for (int i = 0; i < 8; i++) keep(rotation.cosines[i], rotation.sines[i]);
+        if (first == 0) wait_previous_kernel(), release_next_kernel();
+        Slice x;
+        if (valid) x.load(from);
+        if (h.q_gain.data || h.k_gain.data) x.norm(!valid || is_v ? gk_values{} : is_q ? h.q_gain : h.k_gain, h.eps);
+        if (h.inv_freq && !is_v) rotation.apply(x);
+        if (!is_q) {
+            x.store(fresh + is_v * D);
+        } else if (query < padded) {
+            store8(reinterpret_cast<T *>(tile + swizzled<D>(query, x.part)), x.low);
+            store8(reinterpret_cast<T *>(tile + swizzled<D>(query, x.part + Slice::LANES)), x.high);
+        }
+    }
+}
+
+template <typename T, int D, int WARPS, int STAGES, int BLOCKS>
+__global__ void __launch_bounds__(WARPS *WARP, BLOCKS)
+    decode_attention_kernel(const gk_decode_attention_params p, const Grouping grouping, bool in_step) {
+    constexpr int STAGE_BYTES = WARPS * PAGE_BYTES<D>, LAST_STAGE = (STAGES - 1) * STAGE_BYTES;
+    __shared__ uint4 fresh[2 * D / 8];
+    __shared__ RowParts row_parts[GK_TILE_QUERIES];
+    char *shared = shared_memory();
+    const uint32_t ring = shared_address(shared);
+    const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, head = blockIdx.x;
+    const int index = blockIdx.z * gridDim.y + blockIdx.y;
+    if (index >= p.item_count) return;
+
+    // No kernel that may still run writes the rows or the items, nor, in a step graph, this layer's cache.
+    const gk_attention_item item = p.items[index];
+    const int own = p.rows[item.row].own;
+    const Span span(item, own);
+    int page_numbers = span.page_number(p.pages, lane * WARPS + warp); // lane t: this warp's page of tile t
+    bool live = false;
+#pragma unroll
+    for (int row = lane; row < GK_TILE_QUERIES; row += WARP) {
+        if (row >= item.rows) break;
+        const gk_row &state = p.rows[item.row + row];
+        live |= state.state == GK_ROW_LIVE;
+        if (warp == 0) row_parts[row] = {state.first_part, state.parts, state.state == GK_ROW_LIVE};
+    }
+    if (!__any_sync(ALL_LANES, live)) return wait_previous_kernel(); // we mustn't end before it does
+    if (!in_step) wait_previous_kernel(); // the caller's last kernel may have written the cache
+
+    auto fetch = [&](int tile, int stage) {
+        const int page = tile * WARPS + warp;
+        if (page < span.pages) {
+            if (tile % WARP == 0 && tile > 0) page_numbers = span.page_number(p.pages, page + lane * WARPS);
+            const T *from = page_keys<T, D>(p.heads, __shfl_sync(ALL_LANES, page_numbers, tile % WARP), head);
+            fetch_page<T, D>(ring + stage + warp * PAGE_BYTES<D>, from, span.keys_from(page) - (page == span.new_page));
+        }
+        commit_copies();
+    };
+#pragma unroll 1
+    for (int tile = 0; tile < STAGES - 1; tile++) fetch(tile, tile * STAGE_BYTES);
+
+    // The queries borrow the last stage, which is first filled after the loop's first barrier.
+    const Queries queries = {grouping, item.rows * grouping.size, head};
+    const int tile_bits = queries.count <= TILE_ROWS ? 0 : queries.count <= 2 * TILE_ROWS ? 1 : 2;
+    prepare_inputs<T, D, WARPS * WARP>(shared + LAST_STAGE, reinterpret_cast<T *>(fresh), p, span, queries,
+                                       TILE_ROWS << tile_bits);
+    __syncthreads();
+    WarpAttention<T, D> attention;
+    attention.load_queries(ring + LAST_STAGE, (warp & ((1 << tile_bits) - 1)) * TILE_ROWS);
+
+    for (int tile = 0, stage = 0, refill = LAST_STAGE; tile * WARPS < span.pages; tile++) {
+        wait_copies<STAGES - 2>();
+        if (tile * WARPS + warp == span.new_page) {
+            // No later page is fetched, so page_numbers still covers this tile.
+            T *page = page_keys<T, D>(p.heads, __shfl_sync(ALL_LANES, page_numbers, tile % WARP), head);
+            __syncwarp(); // every lane's zeros have landed where the new key goes
+            if (lane < 2 * D / 8) {
+                const int row = lane / (D / 8) * GK_PAGE + own % GK_PAGE, chunk = lane % (D / 8);
+                *reinterpret_cast<uint4 *>(shared + stage + warp * PAGE_BYTES<D> + swizzled<D>(row, chunk)) =
+                    fresh[lane];
+                *reinterpret_cast<uint4 *>(page + row * D + chunk * 8) = fresh[lane];
+            }
+        }
+        __syncthreads(); // this tile is whole, and no warp still reads the stage that is refilled next
+        fetch(tile + STAGES - 1, refill);
+#pragma unroll 1
+        for (int i = warp >> tile_bits; i < min(WARPS, span.pages - tile * WARPS); i += WARPS >> tile_bits) {
+            attention.attend(ring + stage + i * PAGE_BYTES<D>, span.keys_from(tile * WARPS + i), p.scale * LOG2_E);
+        }
+        refill = stage, stage = stage == LAST_STAGE ? 0 : stage + STAGE_BYTES;
+    }
+
+    __syncthreads(); // the ring is free: every copy has been waited for and read
+    float *results = reinterpret_cast<float *>(shared);
+    attention.store(results + warp * TILE_ROWS * RESULT_WIDTH<D>);
+    __syncthreads();
+    write_results<T, D, WARPS>(p, item, queries, row_parts, results, TILE_ROWS << tile_bits);
+}
+
+template <typename T, int D, int WARPS, int STAGES, int BLOCKS>
+gk_status launch_shape(gk_context *ctx, const gk_decode_attention_params &p) {
+    constexpr int SHARED_BYTES = STAGES * WARPS * PAGE_BYTES<D>, MOST_Y = 65535;
+    static_assert(WARPS % (GK_TILE_QUERIES / TILE_ROWS) == 0 &&
+                  SHARED_BYTES >= WARPS * TILE_ROWS * RESULT_WIDTH<D> * 4);
+    dim3 grid(p.heads.kv_heads, min(p.item_count, MOST_Y), ceil_div(p.item_count, MOST_Y));
+    return launch(ctx, decode_attention_kernel<T, D, WARPS, STAGES, BLOCKS>,
+                  {"decode_attention", grid, WARPS * WARP, SHARED_BYTES, true}, p,
+                  Grouping(p.heads.q_heads / p.heads.kv_heads), ctx->capturing);
+}
+
+} // namespace
+
+gk_status decode_attention(gk_context *ctx, const gk_decode_attention_params *p) {
+    // Many blocks hide each other's latency. A lone one needs more warps, and a ring of the most that sm_86 has.
+    bool few = static_cast<int64_t>(p->item_count) * p->heads.kv_heads <= ctx->processors;
+    return with_dtype(p->heads.dtype, [&](auto element) {
+        using T = decltype(element);
+        if (p->heads.head_dim == 128)
+            return few ? launch_shape<T, 128, 4, 3, 2>(ctx, *p) : launch_shape<T, 128, 4, 2, 3>(ctx, *p);
+        return few ? launch_shape<T, 64, 8, 3, 2>(ctx, *p) : launch_shape<T, 64, 4, 3, 4>(ctx, *p);
+    });
+}
+
+} // namespace gk

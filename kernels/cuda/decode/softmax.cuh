@@ -1,0 +1,96 @@
+// Decode attention's inner step: 16 queries against one page, on tensor cores.
+#pragma once
+
+#include "cuda/common.cuh"
+
+namespace gk {
+
+constexpr int TILE_ROWS = 16; // queries in one MMA
+static_assert(GK_PAGE == 16);
+
+// Floats in one query's result: the weighted sums, then the base of the weights and their total.
+template <int D> constexpr int RESULT_WIDTH = D + GK_PARTIAL_TAIL;
+
+// One warp's online softmax, in base 2. A lane has rows lane / 4 and lane / 4 + 8.
+template <typename T, int D> struct WarpAttention {
+    // The base follows the best score only when that gets this far ahead, so most pages rescale nothing.
+    // Weights then stay below 2^8, which fp16 holds. The base is a whole number: see rounding_of().
+    static constexpr float SLACK = 8;
+    uint32_t q[D / 16][4];
+    float sums[D / 8][4] = {}, base[2] = {-INFINITY, -INFINITY}, best[2] = {-INFINITY, -INFINITY}, total[2] = {};
+    const int lane = threadIdx.x % WARP;
+
+    // Here and below, XOR with 32 * k moves a swizzled address on by k pairs of chunks.
+    __device__ __forceinline__ void load_queries(uint32_t tile, int first) {
+        const uint32_t at = tile + swizzled<D>(first + lane % 16, lane / 16);
+#pragma unroll
+        for (int k = 0; k < D / 16; k++) load_matrices(q[k], at ^ 32 * k);
+    }
+
+    __device__ __forceinline__ void attend(uint32_t page, int keys, float scale) {
+        const uint32_t keys_at = page + swizzled<D>(lane % 8 + lane / 16 * 8, lane / 8 % 2);
+        const uint32_t values_at = page + swizzled<D>(GK_PAGE + lane % 16, lane / 16);
+        float s[2][4] = {};
+#pragma unroll
+        for (int k = 0; k < D / 16; k++) {
+            uint32_t b[4];
+            load_matrices(b, keys_at ^ 32 * k);
+            mma_16x8x16<T>(s[0], q[k], b[0], b[1]);
+            mma_16x8x16<T>(s[1], q[k], b[2], b[3]);
+        }
+        float x[2][4];
+        keys -= lane % 4 * 2;
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                x[r][i] = i / 2 * 8 + i % 2 < keys ? s[i / 2][2 * r + i % 2] * scale : -INFINITY;
+            best[r] = fmaxf(fmaxf(fmaxf(x[r][0], x[r][1]), best[r]), fmaxf(x[r][2], x[r][3]));
+        }
+        if (__any_sync(ALL_LANES, best[0] > base[0] + SLACK || best[1] > base[1] + SLACK)) rebase();
+
+        uint32_t weights[4];
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+#pragma unroll
+            for (int i = 0; i < 4; i++) x[r][i] = exp2_approx(x[r][i] - base[r]);
+            total[r] += (x[r][0] + x[r][1]) + (x[r][2] + x[r][3]);
+            weights[r] = pack2<T>(x[r][0], x[r][1]), weights[r + 2] = pack2<T>(x[r][2], x[r][3]);
+        }
+#pragma unroll
+        for (int n = 0; n < D / 16; n++) {
+            uint32_t b[4];
+            load_matrices_transposed(b, values_at ^ 32 * n);
+            mma_16x8x16<T>(sums[2 * n], weights, b[0], b[1]);
+            mma_16x8x16<T>(sums[2 * n + 1], weights, b[2], b[3]);
+        }
+    }
+
+    __device__ __forceinline__ void rebase() {
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            const float next = ceilf(warp_reduce<4>(best[r], Max{})), decay = exp2_approx(base[r] - next);
+            base[r] = next;
+            total[r] *= decay;
+#pragma unroll
+            for (int n = 0; n < D / 8; n++) sums[n][2 * r] *= decay, sums[n][2 * r + 1] *= decay;
+        }
+    }
+
+    // To [TILE_ROWS, RESULT_WIDTH], against the best score as the base.
+    __device__ __forceinline__ void store(float *results) const {
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            float *row = results + (lane / 4 + 8 * r) * RESULT_WIDTH<D>, sum = warp_reduce<4>(total[r], Sum{});
+            const float top = warp_reduce<4>(best[r], Max{}), scale = top == -INFINITY ? 1 : exp2_approx(base[r] - top);
+#pragma unroll
+            for (int n = 0; n < D / 8; n++) {
+                *reinterpret_cast<float2 *>(row + n * 8 + lane % 4 * 2) =
+                    make_float2(sums[n][2 * r] * scale, sums[n][2 * r + 1] * scale);
+            }
+            if (lane % 4 == 0) *reinterpret_cast<float2 *>(row + D) = make_float2(top, sum * scale);
+        }
+    }
+};
+
+} // namespace gk

@@ -1,0 +1,215 @@
+// Cuts a DualKV layout into tiles and orders them, on the host. The time is that of sorting the tiles,
+// plus one word per key for the backward pass (and one per tile and query block if deterministic).
+#include "cuda/ops.cuh"
+#include "dualkv.cuh"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <new>
+#include <tuple>
+#include <vector>
+
+namespace gk::dualkv {
+namespace {
+
+constexpr int MAX_TOKENS = 1 << 30;     // leaves room to round token indices up in 32 bits
+constexpr int MAX_PACKED_HEADS = 8;     // up to here a tile wastes at most 3 of its rows
+constexpr int64_t L2_BYTES = 16 << 20;  // what K and V can count on keeping in L2
+constexpr int SWEEPS_PER_PROCESSOR = 3; // enough for the short sweeps to even out the long ones
+constexpr int MIN_SWEEP_STEPS = 16;     // below this, a sweep's loads and stores outweigh its products
+constexpr int MAX_SWEEP_STEPS = 512;    // longer sweeps drift apart, and stop sharing queries in L2
+constexpr size_t ARRAY_ALIGN = 256;
+
+// Hands out aligned offsets into one allocation.
+struct Offsets {
+    size_t bytes = 0;
+    template <typename V> void place(Array<V> &array, size_t count) {
+        array.offset = bytes;
+        bytes += ceil_div(count * sizeof(V), ARRAY_ALIGN) * ARRAY_ALIGN;
+    }
+};
+
+// Collects a header and its arrays into the plan's data.
+template <typename Header> class Writer {
+    Offsets offsets_{ceil_div(sizeof(Header), ARRAY_ALIGN) * ARRAY_ALIGN};
+    std::vector<std::tuple<size_t, const void *, size_t>> pieces_;
+
+  public:
+    template <typename V> void add(Array<const V> &array, const std::vector<V> &values) {
+        offsets_.place(array, values.size());
+        if (!values.empty()) pieces_.emplace_back(array.offset, values.data(), values.size() * sizeof(V));
+    }
+
+    void finish(gk_dualkv_plan *plan, const Header &header, size_t scratch_bytes) const {
+        char *data = static_cast<char *>(calloc(offsets_.bytes, 1));
+        if (data == nullptr) throw std::bad_alloc();
+        memcpy(data, &header, sizeof header);
+        for (auto [offset, from, bytes] : pieces_) memcpy(data + offset, from, bytes);
+        *plan = {data, offsets_.bytes, scratch_bytes};
+    }
+};
+
+int largest_divisor(int n, int64_t at_most) {
+    int divisor = static_cast<int>(std::clamp<int64_t>(at_most, 1, n));
+    while (n % divisor != 0) divisor--;
+    return divisor;
+}
+
+gk_status plan_forward(gk_context *ctx, gk_dualkv_plan *plan, const gk_dualkv_shape &shape) {
+    ForwardPlan header = {};
+    header.hopper = on_hopper(ctx);
+    int group = shape.q_heads / shape.kv_heads, keys = step_keys(header.hopper);
+    header.packed_heads = largest_divisor(group, MAX_PACKED_HEADS);
+    header.row_to_token = ceil_div(1 << 16, header.packed_heads);
+    header.tile_tokens = TILE_ROWS / header.packed_heads;
+
+    std::vector<Span> spans(shape.segment_count);
+    std::vector<int> chain_steps(shape.segment_count);
+    std::vector<QueryTile> tiles;
+    for (int s = 0; s < shape.segment_count; s++) {
+        const gk_segment &segment = shape.segments[s];
+        Span span = {segment.start, segment.start + segment.length, segment.parent};
+        if (segment.parent >= 0) {
+            const Span &above = spans[segment.parent];
+            if (above.end == span.begin) span.begin = above.begin;
+            if (above.end == segment.start || above.begin == above.end) span.next = above.next;
+        }
+        int steps_above = span.next < 0 ? 0 : chain_steps[span.next];
+        spans[s] = span;
+        chain_steps[s] = steps_above + ceil_div(span.end - span.begin, keys);
+        for (int first = segment.start; first < span.end; first += header.tile_tokens) {
+            int end = std::min(first + header.tile_tokens, span.end);
+            tiles.push_back({first, steps_above + ceil_div(end - span.begin, keys), {span.begin, end, span.next}});
+        }
+    }
+    std::stable_sort(tiles.begin(), tiles.end(), [](auto &a, auto &b) { return a.steps > b.steps; });
+
+    int packs = shape.q_heads / header.packed_heads;
+    if (tiles.size() * packs > MAX_TOKENS) return gk_fail(ctx, GK_UNSUPPORTED, "layout has too many tiles");
+    int64_t head_bytes = int64_t{4} * std::max(shape.tokens, 1) * shape.head_dim;
+    header.packs_together = largest_divisor(shape.kv_heads, L2_BYTES / head_bytes) * group / header.packed_heads;
+    header.tile_count = static_cast<int>(tiles.size());
+    header.item_count = header.tile_count * packs;
+
+    Writer<ForwardPlan> writer;
+    writer.add(header.tiles, tiles);
+    writer.add(header.spans, spans);
+    writer.finish(plan, header, header.hopper ? sizeof(uint32_t) : 0);
+    return GK_OK;
+}
+
+// The most query blocks in one sweep, given each key tile's whole sweep.
+int sweep_limit(const gk_context *ctx, const gk_dualkv_shape &shape, const std::vector<Sweep> &whole) {
+    int64_t steps = 0;
+    for (const Sweep &sweep : whole) steps += int64_t{sweep.end_block - sweep.first_block} * shape.q_heads;
+    // Cutting for L2's sake stops where the slots would take half as much memory as dQ's sums.
+    int64_t slots = std::max<int64_t>(1, static_cast<int64_t>(whole.size()) * shape.q_heads / 4);
+    int64_t cached = std::max<int64_t>(MAX_SWEEP_STEPS, steps / slots);
+    int64_t balanced = steps / (int64_t{SWEEPS_PER_PROCESSOR} * ctx->processors);
+    int64_t limit = std::max<int64_t>(MIN_SWEEP_STEPS, std::min(cached, balanced));
+    return static_cast<int>(ceil_div<int64_t>(limit, shape.q_heads / shape.kv_heads));
+}
+
+// Sweeps that end on the same block start there together and read the same queries, so they stay
+// adjacent. Such families go longest first, which leaves the short ones to fill the chip at the end.
+// Of two equal neighbours the earlier reaches their common blocks first, so it also gets the earlier turn.
+void order_sweeps(std::vector<Sweep> &sweeps, int block_count) {
+    std::vector<int64_t> blocks(block_count + 1), members(block_count + 1);
+    for (const Sweep &sweep : sweeps) {
+        blocks[sweep.end_block] += sweep.end_block - sweep.first_block;
+        members[sweep.end_block]++;
+    }
+    for (int end = 0; end <= block_count; end++) blocks[end] /= std::max<int64_t>(members[end], 1);
+    auto rank = [&](const Sweep &s) { return std::tuple(-blocks[s.end_block], s.end_block, s.kv_head, s.key_tile); };
+    std::sort(sweeps.begin(), sweeps.end(), [&](auto &a, auto &b) { return rank(a) < rank(b); });
+}
+
+// Sweeps add to a block's dQ in their starting order. So one only ever waits for sweeps that have
+// started, and the earliest unfinished one waits for none: there is no deadlock on any number of blocks.
+// Every KV head has the same order, and shares the turns of head 0.
+std::vector<uint32_t> assign_turns(std::vector<Sweep> &sweeps, int block_count, int tile_count) {
+    std::vector<uint32_t> turns, added(block_count);
+    std::vector<int> latest(tile_count);
+    for (Sweep &sweep : sweeps) {
+        if (sweep.kv_head == 0) {
+            if (turns.size() > MAX_TOKENS) throw std::bad_alloc();
+            latest[sweep.key_tile] = static_cast<int>(turns.size());
+            for (int block = sweep.first_block; block < sweep.end_block; block++) turns.push_back(added[block]++);
+        }
+        sweep.turns = latest[sweep.key_tile]; // a family holds a tile once a head, and head 0 comes first
+    }
+    return turns;
+}
+
+gk_status plan_backward(gk_context *ctx, gk_dualkv_plan *plan, const gk_dualkv_shape &shape) {
+    BackwardPlan header = {};
+    header.hopper = on_hopper(ctx);
+    header.deterministic = shape.deterministic;
+    header.group = shape.q_heads / shape.kv_heads;
+    int queries = header.block_queries = step_queries(header.hopper, shape.head_dim);
+    header.block_count = ceil_div(shape.tokens, queries);
+    int tile_count = ceil_div(shape.tokens, TILE_KEYS);
+
+    std::vector<uint32_t> reach(static_cast<size_t>(tile_count) * TILE_KEYS);
+    std::vector<Sweep> whole(tile_count);
+    for (int s = 0; s < shape.segment_count; s++) {
+        const gk_segment &segment = shape.segments[s];
+        int end = segment.start + segment.length, end_block = ceil_div(segment.subtree_end, queries);
+        for (int key = segment.start; key < end; key++) reach[key] = segment.subtree_end - key;
+        for (int key = segment.start; key < end; key += TILE_KEYS - key % TILE_KEYS) {
+            int tile = key / TILE_KEYS;
+            whole[tile] = {tile, 0, tile * TILE_KEYS / queries, std::max(whole[tile].end_block, end_block), -1, 0};
+        }
+    }
+
+    int limit = sweep_limit(ctx, shape, whole), partial_count = 0;
+    std::vector<Sweep> sweeps;
+    std::vector<Split> splits;
+    for (const Sweep &tile : whole) {
+        int parts = ceil_div(tile.end_block - tile.first_block, limit);
+        for (int head = 0; head < shape.kv_heads; head++) {
+            if (parts > 1) splits.push_back({tile.key_tile, head, partial_count, parts});
+            for (int end = tile.end_block; end > tile.first_block; end -= limit) {
+                int first = std::max(end - limit, tile.first_block);
+                sweeps.push_back({tile.key_tile, head, first, end, parts > 1 ? partial_count++ : -1, 0});
+            }
+        }
+    }
+    order_sweeps(sweeps, header.block_count);
+    std::vector<uint32_t> turns;
+    if (shape.deterministic) turns = assign_turns(sweeps, header.block_count, tile_count);
+    header.sweep_count = static_cast<int>(sweeps.size());
+    header.split_count = static_cast<int>(splits.size());
+
+    Offsets scratch;
+    size_t blocks = static_cast<size_t>(shape.q_heads) * header.block_count;
+    scratch.place(header.ticket, 1);
+    scratch.place(header.added, blocks);
+    scratch.place(header.stats, blocks * 2 * queries);
+    scratch.place(header.dq, blocks * queries * shape.head_dim);
+    scratch.place(header.partials, static_cast<size_t>(partial_count) * 2 * TILE_KEYS * shape.head_dim);
+
+    Writer<BackwardPlan> writer;
+    writer.add(header.sweeps, sweeps);
+    writer.add(header.splits, splits);
+    writer.add(header.reach, reach);
+    writer.add(header.turns, turns);
+    writer.finish(plan, header, scratch.bytes);
+    return GK_OK;
+}
+
+} // namespace
+} // namespace gk::dualkv
+
+gk_status gk::dualkv_plan(gk_context *ctx, gk_dualkv_plan *plan, const gk_dualkv_shape *shape) {
+    using namespace dualkv;
+    if (shape->tokens > MAX_TOKENS) {
+        return gk_fail(ctx, GK_UNSUPPORTED, "layout has %d tokens; a GPU takes %d", shape->tokens, MAX_TOKENS);
+    }
+    try {
+        return shape->backward ? plan_backward(ctx, plan, *shape) : plan_forward(ctx, plan, *shape);
+    } catch (const std::bad_alloc &) {
+        return gk_fail(ctx, GK_NO_MEMORY, "no host memory for the attention plan of %d tokens", shape->tokens);
+    }
+}

@@ -1,0 +1,282 @@
+// Matrix products for decode batches on Hopper: q, k and v; gate and up with SwiGLU; o or down with the residual;
+// or the LM head with its log-sum-exp. Each is one launch that reads the separate weights, with their adapters.
+//
+// A block computes a tile of up to 128 rows, 64 to a warpgroup. The weights are wgmma's wide side, whose size is free
+// enough to cut any matrix into about one tile for each multiprocessor. One more warp feeds a ring of slabs by the copy
+// engine. The grid is [splits of k, row tiles, column tiles], and a tile's splits are a cluster (finish.cuh).
+//
+// Large matrices are bound by memory. Small ones are bound by the chain from one kernel's last store to the next
+// one's first, so in a step graph the ring fills with weights while earlier kernels still run.
+#include "cuda/tensor_map.cuh"
+#include "finish.cuh"
+
+#include <algorithm>
+
+#if !GK_HOPPER_CODE
+#pragma nv_diag_suppress declared_but_not_referenced // the kernel has no body here
+#endif
+
+namespace gk {
+namespace {
+
+constexpr int GROUP_ROWS = 64, ROW_BYTES = SLAB * 2;
+// The next kernel may start when this many slabs are left to ask for. Any sooner, its weights would hold up ours.
+constexpr int LEAD = 3;
+constexpr size_t SMALL_INBOX_BYTES = 24 << 10;
+
+// Each factor, and the adapter's that continues it from the next whole slab.
+struct Maps {
+    CUtensorMap x[2], weights[3][2];
+};
+
+// A stage of the ring is the tile's rows of x, then its weights. A warpgroup always reads 64 rows; those past the
+// tile's give sums that are never stored.
+struct Barriers {
+    Barrier full[MOST_STAGES], empty[MOST_STAGES], inbox;
+};
+
+constexpr uint32_t EMPTY = offsetof(Barriers, empty); // from a stage's full barrier to its empty one
+
+// For a value that all lanes share. The compiler would otherwise work it out again in every pass of a loop.
+template <typename V> __device__ __forceinline__ V fixed(V value) { return __shfl_sync(ALL_LANES, value, 0); }
+
+// Goes round the ring. `place` counts in units of `unit` bytes.
+struct Cursor {
+    uint32_t place, full, parity = 0;
+    uint32_t step, first_place, first_full, end;
+
+    __device__ __forceinline__ Cursor(const gk_tiling &tiling, Barriers &barriers, uint32_t ring, int unit)
+        : place(fixed(ring)), full(fixed(shared_address(barriers.full))),
+          step(fixed((tiling.rows + tiling.columns) * ROW_BYTES / unit)), first_place(place), first_full(full),
+          end(fixed<uint32_t>(full + tiling.stages * sizeof(Barrier))) {}
+
+    __device__ __forceinline__ void advance() {
+        place += step, full += sizeof(Barrier);
+        if (full == end) place = first_place, full = first_full, parity ^= 1;
+    }
+};
+
+template <gk_linear_kind KIND, int COLUMNS> __device__ __forceinline__ Place place_of(const gk_linear_params &p) {
+    constexpr int OUTPUTS = KIND == GK_LINEAR_SWIGLU ? COLUMNS / 2 : COLUMNS;
+    Place at = {};
+    at.n = at.out_width = p.matrices[0].n, at.first = blockIdx.z * OUTPUTS;
+    at.first_row = blockIdx.y * p.tiling.rows, at.rows = min(p.tiling.rows, p.rows - at.first_row);
+#pragma unroll
+    for (int i = 1; KIND == GK_LINEAR_CONCAT && i < 3; i++) {
+        if (i >= p.count) break;
+        if (at.first >= at.n) {
+            at.first -= ceil_div(at.n, OUTPUTS) * OUTPUTS;
+            at.matrix = i, at.n = p.matrices[i].n, at.first_out = at.out_width;
+        }
+        at.out_width += p.matrices[i].n;
+    }
+    at.first_out += at.first;
+    at.row = threadIdx.x / WARP * 16 + threadIdx.x % WARP / 4, at.quad = threadIdx.x % 4;
+    return at;
+}
+
+// A slab of k: in the weights, or past them in the adapters.
+struct Slab {
+    int column, adapter = 0;
+
+    __device__ __forceinline__ Slab(int index, int k) : column(index * SLAB) {
+        if (column >= k) column -= ceil_div(k, SLAB) * SLAB, adapter = 1;
+    }
+
+    __device__ __forceinline__ void advance(int k) {
+        column += SLAB;
+        if (column >= k && !adapter) column = 0, adapter = 1;
+    }
+};
+
+// Run by a warp, of which one lane does the work.
+template <gk_linear_kind KIND, int COLUMNS>
+__device__ __forceinline__ void feed(const Maps &maps, const gk_linear_params &p, const Place &at, Barriers &barriers,
+                                     int first, int count) {
+    const int x_bytes = p.tiling.rows * ROW_BYTES, ahead = fixed(min(p.tiling.stages, count));
+    const int k = fixed(p.k), first_row = fixed(at.first_row);
+    const uint64_t kept = evict_normally(), once = evict_first();
+    Cursor stage(p.tiling, barriers, shared_address(shared_memory()), 1), early = stage;
+    Slab slab(first, p.k), early_slab = slab;
+    auto fetch_weights = [&](const Cursor &to, Slab from) {
+        expect_at(to.full, to.step);
+        copy_box_async(to.place + x_bytes, maps.weights[at.matrix][from.adapter], from.column, at.first, to.full, once);
+        if (KIND == GK_LINEAR_SWIGLU) {
+            const uint32_t up = to.place + x_bytes + COLUMNS / 2 * ROW_BYTES;
+            copy_box_async(up, maps.weights[1][from.adapter], from.column, at.first, to.full, once);
+        }
+    };
+    auto fetch_x = [&] { copy_box_async(stage.place, maps.x[slab.adapter], slab.column, first_row, stage.full, kept); };
+
+    if (!one_lane()) return;
+    prefetch_map(maps.x[0]);
+#pragma unroll 1
+    for (int i = 0; i < ahead; i++, early.advance(), early_slab.advance(k)) fetch_weights(early, early_slab);
+    if (count - ahead <= LEAD) release_next_kernel();
+    wait_previous_kernel();
+#pragma unroll 1
+    for (int i = 0; i < ahead; i++, stage.advance(), slab.advance(k)) fetch_x();
+#pragma unroll 1
+    for (int left = count - ahead; left > 0; left--, stage.advance(), slab.advance(k)) {
+        if (left == LEAD) release_next_kernel();
+        wait_phase(stage.full + EMPTY, stage.parity ^ 1);
+        fetch_weights(stage, slab), fetch_x();
+    }
+}
+
+template <typename T, int N>
+__device__ __forceinline__ void multiply(float (&sums)[N][4], Cursor stage, uint32_t x_at, uint32_t weights_at,
+                                         int count) {
+    uint32_t previous = 0;
+#pragma unroll 1
+    for (; count > 0; count--, previous = stage.full, stage.advance()) {
+        wait_phase(stage.full, stage.parity);
+        pin(sums);
+        begin_products();
+#pragma unroll
+        for (uint32_t k = 0; k < SLAB / 16; k++)
+            product_async<T, true>(sums, Operand<false>{stage.place + x_at + 2 * k},
+                                   Operand<false>{stage.place + weights_at + 2 * k});
+        commit_products();
+        wait_products<1>();
+        if (previous && one_lane()) arrive_at(previous + EMPTY);
+    }
+    wait_products<0>();
+    pin(sums);
+}
+
+// CONCAT's kernel also serves RESIDUAL. The head has many tiles, and leaves registers for the next one's block.
+template <typename T, gk_linear_kind KIND, int COLUMNS>
+__global__ void __launch_bounds__(2 * WARPGROUP + WARP, KIND == GK_LINEAR_LOGITS ? 2 : 1)
+    fused_linear_kernel(const __grid_constant__ Maps maps, const __grid_constant__ gk_linear_params p, int inbox_at) {
+#if GK_HOPPER_CODE
+    __shared__ Barriers barriers;
+    __shared__ __align__(8) float biases[COLUMNS];
+    const Place at = place_of<KIND, COLUMNS>(p);
+    const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), math_warps = blockDim.x / WARP - 1;
+    const int splits = KIND == GK_LINEAR_CONCAT ? p.tiling.splits : 1,
+              slabs = ceil_div(p.k, SLAB) + ceil_div(p.rank, SLAB);
+    const int first = slabs * blockIdx.x / splits, count = slabs * (blockIdx.x + 1) / splits - first;
+    const bool inbox_in_ring = KIND == GK_LINEAR_CONCAT && inbox_at == 0;
+    auto math_barrier = [&] { named_barrier_wait(1, math_warps * WARP); };
+
+    if (threadIdx.x < p.tiling.stages) barriers.full[threadIdx.x].init(1), barriers.empty[threadIdx.x].init(math_warps);
+    if (threadIdx.x == 0 && splits > 1) {
+        barriers.inbox.init(1);
+        barriers.inbox.arrive_expecting(ConcatFinisher<T, COLUMNS>::bytes_sent_here(at, splits));
+    }
+    publish_barriers();
+    __syncthreads();
+    if (splits > 1 && !inbox_in_ring) cluster_barrier();
+    if (warp == math_warps) {
+        feed<KIND, COLUMNS>(maps, p, at, barriers, first, count);
+        __syncwarp();
+        if (splits > 1 && inbox_in_ring) cluster_barrier();
+        return;
+    }
+
+    for (int i = threadIdx.x; i < COLUMNS; i += math_warps * WARP) {
+        const bool up = KIND == GK_LINEAR_SWIGLU && i >= COLUMNS / 2;
+        const T *bias = static_cast<const T *>(p.matrices[at.matrix + up].bias);
+        const int column = at.first + i - up * COLUMNS / 2;
+        biases[i] = column >= at.n ? -INFINITY : bias ? static_cast<float>(bias[column]) : 0.0F;
+    }
+    math_barrier();
+    RowScales scales(p, at);
+    float sums[COLUMNS / 8][4] = {};
+    const uint32_t ring = shared_address(shared_memory());
+    const Cursor stage(p.tiling, barriers, (ring & 0x3ffff) / 16, 16);
+    const uint32_t x_at = fixed(warp / 4 * GROUP_ROWS * ROW_BYTES / 16),
+                   weights_at = fixed(p.tiling.rows * ROW_BYTES / 16);
+    if constexpr (KIND == GK_LINEAR_CONCAT) {
+        ConcatFinisher<T, COLUMNS> finisher(p, at, biases, ring + inbox_at, barriers.inbox);
+        wait_previous_kernel();
+        scales.read(), finisher.read(), scales.settle();
+        multiply<T>(sums, stage, x_at, weights_at, count);
+        if (inbox_in_ring) splits > 1 ? cluster_barrier() : math_barrier(); // no warp still reads a ring
+        finisher.send(sums, scales);
+        splits > 1 ? barriers.inbox.wait(0) : math_barrier();
+        finisher.store();
+    } else {
+        using Finisher = DirectFinisher<std::conditional_t<KIND == GK_LINEAR_SWIGLU, T, float>>;
+        const Finisher finisher(p, at, biases);
+        wait_previous_kernel();
+        scales.read(), scales.settle();
+        multiply<T>(sums, stage, x_at, weights_at, count);
+        if (warp * 16 >= at.rows) return;
+        finisher.scale(sums, scales);
+        if constexpr (KIND == GK_LINEAR_LOGITS) {
+            finisher.logits(p, at, sums);
+        } else if (p.fusion.x_squares.data) { // x is not rounded as the trainer's is, so there is no rounding to share
+            finisher.gate(sums, [](float gate, float up) { return silu(gate) * up; });
+        } else {
+            finisher.gate(sums, [](float gate, float up) { return swiglu<T>(gate, up); });
+        }
+    }
+#else
+    __trap();
+#endif
+}
+
+size_t ring_bytes(const gk_tiling &t) {
+    const int past_the_end = std::max(0, ceil_div(t.rows, GROUP_ROWS) * GROUP_ROWS - t.rows - t.columns);
+    return (t.stages * (t.rows + t.columns) + past_the_end) * ROW_BYTES;
+}
+
+size_t inbox_bytes(const gk_linear_params &p, const gk_tiling &t) {
+    return splits_k(p) ? t.splits * ceil_div(t.rows, t.splits) * inbox_width(t.columns) * sizeof(float) : 0;
+}
+
+// A small inbox has room of its own, which saves a barrier. A large one takes the ring's.
+size_t inbox_offset(const gk_linear_params &p, const gk_tiling &t) {
+    return inbox_bytes(p, t) <= SMALL_INBOX_BYTES ? ring_bytes(t) : 0;
+}
+
+gk_status map_factors(gk_context *ctx, Maps &maps, const gk_linear_params &p) {
+    auto map = [&](CUtensorMap(&pair)[2], const void *base, const void *adapter, cuuint64_t rows, cuuint32_t box_rows) {
+        const cuuint64_t k = p.k, rank = p.rank;
+        GK_TRY(encode_map<2>(ctx, &pair[0], base, {k, rows}, {2 * k}, {SLAB, box_rows}));
+        return rank == 0 ? GK_OK : encode_map<2>(ctx, &pair[1], adapter, {rank, rows}, {2 * rank}, {SLAB, box_rows});
+    };
+    const int box_rows = p.kind == GK_LINEAR_SWIGLU ? p.tiling.columns / 2 : p.tiling.columns;
+    for (int i = 0; i < p.count; i++)
+        GK_TRY(map(maps.weights[i], p.matrices[i].weight, p.matrices[i].adapter, p.matrices[i].n, box_rows));
+    return map(maps.x, p.x, p.low, p.rows, p.tiling.rows);
+}
+
+} // namespace
+
+size_t fused_shared_bytes(const gk_linear_params &p, const gk_tiling &t) {
+    return std::max(ring_bytes(t), inbox_offset(p, t) + inbox_bytes(p, t));
+}
+
+gk_status fused_linear(gk_context *ctx, const gk_linear_params &p) {
+    const gk_tiling &t = p.tiling;
+    Maps maps;
+    GK_TRY(map_factors(ctx, maps, p));
+    const dim3 grid(t.splits, ceil_div(p.rows, t.rows), column_tiles(p, t));
+    const unsigned threads = ceil_div(t.rows, GROUP_ROWS) * WARPGROUP + WARP;
+    const int inbox_at = static_cast<int>(inbox_offset(p, t));
+    const Launch shape = {"linear_fused", grid, threads, fused_shared_bytes(p, t), ctx->capturing, grid.x};
+    return with_dtype(p.dtype, [&](auto element) {
+        using T = decltype(element);
+        if (p.kind == GK_LINEAR_LOGITS)
+            return launch(ctx, fused_linear_kernel<T, GK_LINEAR_LOGITS, GK_SUM_TILE>, shape, maps, p, inbox_at);
+        if (p.kind == GK_LINEAR_SWIGLU) {
+            return with_index<std::size(SWIGLU_COLUMNS)>(
+                [&](int i) { return SWIGLU_COLUMNS[i] == t.columns; },
+                [&](auto i) {
+                    return launch(ctx, fused_linear_kernel<T, GK_LINEAR_SWIGLU, SWIGLU_COLUMNS[i.value]>, shape, maps,
+                                  p, inbox_at);
+                });
+        }
+        return with_index<std::size(CONCAT_COLUMNS)>(
+            [&](int i) { return CONCAT_COLUMNS[i] == t.columns; },
+            [&](auto i) {
+                return launch(ctx, fused_linear_kernel<T, GK_LINEAR_CONCAT, CONCAT_COLUMNS[i.value]>, shape, maps, p,
+                              inbox_at);
+            });
+    });
+}
+
+} // namespace gk

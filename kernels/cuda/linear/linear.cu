@@ -1,0 +1,85 @@
+// Matrix products, by the route that their tiling names. The library's is here: one cuBLAS call per matrix,
+// with a pass before for biases and one after for SwiGLU; memory bounds those two.
+#include "cublas.cuh"
+#include "cuda/ops.cuh"
+#include "linear.cuh"
+
+namespace gk {
+namespace {
+
+constexpr int THREADS = 256;
+
+// What is added to a product waits in `out`, halved. With beta = 1 cuBLAS may round the product before it adds.
+constexpr float BETA = 2;
+
+// Starts `out` [rows, width] off as the biases, or adds them to a residual.
+template <typename T, typename Out>
+__global__ void __launch_bounds__(THREADS) bias_kernel(Out *out, const gk_linear_params p, int width) {
+    int column = blockIdx.x * THREADS + threadIdx.x;
+    if (column >= width) return;
+    const float bias = Column<T>(p, column).offset();
+    for (int64_t row = blockIdx.y; row < p.rows; row += gridDim.y) {
+        Out &y = out[row * width + column];
+        y = static_cast<Out>(p.kind == GK_LINEAR_RESIDUAL ? static_cast<float>(y) + bias : bias / BETA);
+    }
+}
+
+// `both` is [rows, 2 n]: the gate, then the up projection.
+template <typename T> __global__ void __launch_bounds__(THREADS) swiglu_kernel(T *out, const T *both, int n) {
+    const int column = (blockIdx.y * THREADS + threadIdx.x) * 8;
+    out += static_cast<int64_t>(blockIdx.x) * n, both += static_cast<int64_t>(blockIdx.x) * 2 * n;
+    wait_previous_kernel();
+    if (n % 8 != 0) {
+        for (int i = column; i < min(n, column + 8); i++) out[i] = swiglu<T>(both[i], both[n + i]);
+    } else if (column < n) {
+        float gate[8], up[8];
+        load8(gate, both + column), load8(up, both + n + column);
+#pragma unroll
+        for (int i = 0; i < 8; i++) gate[i] = swiglu<T>(gate[i], up[i]);
+        store8(out + column, gate);
+    }
+}
+
+template <typename T, typename Out> gk_status side_by_side(gk_context *ctx, Out *out, const gk_linear_params &p) {
+    int width = 0;
+    bool biased = false;
+    for (int i = 0; i < p.count; i++) width += p.matrices[i].n, biased |= p.matrices[i].bias != nullptr;
+    dim3 grid(ceil_div(width, THREADS), min(p.rows, ctx->processors));
+    if (biased) GK_TRY(launch(ctx, bias_kernel<T, Out>, {"bias", grid, THREADS}, out, p, width));
+    const bool adds = p.kind == GK_LINEAR_RESIDUAL;
+    const float beta = adds ? 1 : BETA;
+    for (int i = 0; i < p.count; out += p.matrices[i++].n) {
+        const gk_matrix &m = p.matrices[i];
+        Gemm gemm = {out,    p.low, m.adapter, p.scratch,           p.rows,   m.n,
+                     p.rank, width, p.dtype,   gk_output_dtype(&p), 1 / beta, adds || biased ? 1.0F : 0.0F};
+        if (p.rank > 0) GK_TRY(cublas_gemm(ctx, gemm)); // the small term first, while rounding still keeps it
+        gemm.x = p.x, gemm.weight = m.weight, gemm.k = p.k, gemm.alpha = 1;
+        gemm.beta = adds || biased || p.rank > 0 ? beta : 0;
+        GK_TRY(cublas_gemm(ctx, gemm));
+    }
+    return GK_OK;
+}
+
+template <typename T> gk_status by_cublas(gk_context *ctx, const gk_linear_params &p) {
+    if (gk_output_dtype(&p) == GK_F32) return side_by_side<T>(ctx, static_cast<float *>(p.out), p);
+    if (p.kind == GK_LINEAR_CONCAT) return side_by_side<T>(ctx, static_cast<T *>(p.out), p);
+    T *both = reinterpret_cast<T *>(static_cast<char *>(p.scratch) + CUBLAS_WORKSPACE_BYTES);
+    GK_TRY(side_by_side<T>(ctx, both, p));
+    int n = p.matrices[0].n;
+    return launch(ctx, swiglu_kernel<T>, {"swiglu", dim3(p.rows, ceil_div(n, 8 * THREADS)), THREADS, 0, ctx->capturing},
+                  static_cast<T *>(p.out), static_cast<const T *>(both), n);
+}
+
+} // namespace
+
+size_t linear_scratch(int64_t rows, int64_t, int64_t swiglu_n) {
+    return CUBLAS_WORKSPACE_BYTES + rows * 2 * swiglu_n * sizeof(uint16_t);
+}
+
+gk_status linear(gk_context *ctx, const gk_linear_params *p) {
+    if (p->tiling.route == GK_ROUTE_FUSED) return fused_linear(ctx, *p);
+    if (p->tiling.route == GK_ROUTE_PORTABLE) return small_linear(ctx, *p);
+    return with_dtype(p->dtype, [&](auto element) { return by_cublas<decltype(element)>(ctx, *p); });
+}
+
+} // namespace gk

@@ -1,0 +1,67 @@
+// What the routes for gk_linear_params share.
+#pragma once
+
+#include "cuda/common.cuh"
+
+#include <iterator>
+
+namespace gk {
+
+constexpr int SLAB = 64; // elements of k that our kernels take at a time: one swizzled row
+
+// A column of the matrices laid side by side.
+template <typename T> struct Column {
+    const T *weights, *adapter, *bias;
+
+    __device__ __forceinline__ Column(const gk_linear_params &p, int column) {
+        gk_matrix matrix = p.matrices[0];
+        if (column >= matrix.n) column -= matrix.n, matrix = p.matrices[1];
+        if (column >= matrix.n) column -= matrix.n, matrix = p.matrices[2];
+        weights = static_cast<const T *>(matrix.weight) + static_cast<int64_t>(column) * p.k;
+        adapter = static_cast<const T *>(matrix.adapter) + static_cast<int64_t>(column) * p.rank;
+        bias = matrix.bias ? static_cast<const T *>(matrix.bias) + column : nullptr;
+    }
+
+    __device__ __forceinline__ float offset() const { return bias ? static_cast<float>(*bias) : 0.0F; }
+};
+
+__device__ __forceinline__ float silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
+
+// Rounds where the trainer's MLP does, so that the two err alike and their log-probs stay close.
+template <typename T> __device__ __forceinline__ float swiglu(float gate, float up) {
+    float2 inputs = unpack2<T>(pack2<T>(gate, up));
+    return static_cast<float>(static_cast<T>(silu(inputs.x))) * inputs.y;
+}
+
+struct TileShape {
+    int rows, columns;
+};
+
+// The tiles that small.cu is built for.
+constexpr TileShape SMALL_TILES[] = {{64, 80}, {32, 80}, {64, 32}, {16, 80}, {32, 48},
+                                     {32, 32}, {16, 48}, {16, 32}, {16, 16}};
+
+// The columns that hopper.cu is built for, and its other limits.
+constexpr int CONCAT_COLUMNS[] = {GK_NARROWEST_TILE, 32, 48, 64, 96, 128};
+constexpr int SWIGLU_COLUMNS[] = {32, 48, 64, 80, 96, 128, 160, 192};
+constexpr int MOST_TILE_ROWS = 128, MOST_SPLITS = 8, MOST_STAGES = 16, MOST_SHARED_BYTES = 224 << 10;
+
+// Whether the fused kernel may split k. The other kinds have columns enough to fill the chip.
+inline bool splits_k(const gk_linear_params &p) { return p.kind == GK_LINEAR_CONCAT || p.kind == GK_LINEAR_RESIDUAL; }
+
+// Tiles across the output. On the fused route a tile lies within one matrix.
+int column_tiles(const gk_linear_params &p, const gk_tiling &tiling);
+size_t fused_shared_bytes(const gk_linear_params &p, const gk_tiling &tiling);
+
+gk_status small_linear(gk_context *ctx, const gk_linear_params &p);
+gk_status fused_linear(gk_context *ctx, const gk_linear_params &p);
+
+// Calls body(I) with the first integral constant I below COUNT for which matches(I) holds, or else the last.
+template <int COUNT, int I = 0, typename Matches, typename Body> gk_status with_index(Matches matches, Body body) {
+    if constexpr (I + 1 < COUNT) {
+        if (!matches(I)) return with_index<COUNT, I + 1>(matches, body);
+    }
+    return body(std::integral_constant<int, I>{});
+}
+
+} // namespace gk
