@@ -13,7 +13,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 import grpokern
 from compiled_graph import BACKENDS, rand, rope_store
 from flashinfer_peer import attention_steps, optional
-from grpokern._profile_device import measure_ceilings
+from grpokern._perf.device import measure_ceilings
 from harness import record, wait_for_turn
 from shapes import DEVICE
 from timing import graph_ms

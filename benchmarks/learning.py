@@ -20,7 +20,8 @@ import torch
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import Qwen2Config, Qwen2ForCausalLM, Qwen2Tokenizer
 
-from grpokern import _arithmetic, grpo
+from grpokern import grpo
+from grpokern._data import arithmetic
 from harness import record
 from stock import stock_score
 
@@ -48,7 +49,7 @@ def build_model(tokenizer: Any) -> Any:
 
 def warm_start(model: Any, tokenizer: Any) -> None:
     """Supervised steps on training problems, until the chance of sampling a whole right answer is high enough."""
-    rows = _arithmetic.problems()["train"]
+    rows = arithmetic.problems()["train"]
     prompts = torch.tensor(tokenizer([row["question"] + "\n" for row in rows]).input_ids)
     answers = [torch.tensor([*ids, tokenizer.eos_token_id]) for ids in tokenizer([r["answer"] for r in rows]).input_ids]
     labels = torch.nn.utils.rnn.pad_sequence(answers, batch_first=True, padding_value=-100).to(model.device)

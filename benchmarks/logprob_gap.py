@@ -18,7 +18,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 import grpokern
-from grpokern._loading import load_model
+from grpokern._models.loading import load_model
 from grpokern.grpo import _compile_layers
 from harness import record
 from shapes import SHAPES, build

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 import grpokern
-from grpokern._profile_workload import random_prompts
+from grpokern._perf.workload import random_prompts
 from harness import record, wait_for_turn
 from shapes import WORKLOADS, build
 from timing import best_seconds

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from compiled_graph import step_ms
-from grpokern._profile_device import measure_ceilings
+from grpokern._perf.device import measure_ceilings
 from harness import record, wait_for_turn
 from shapes import DEVICE, GPU, WORKLOADS, build, rollout_of, step_cost
 from stock import hf_generate

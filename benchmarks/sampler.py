@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from flashinfer_peer import draw, optional
-from grpokern._profile_decode import trace_gpu
+from grpokern._perf.decode import trace_gpu
 from harness import record, wait_for_turn
 from shapes import DEVICE, WORKLOADS, build, rollout_of
 from timing import graph_ms

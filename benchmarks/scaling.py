@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 import grpokern
-from grpokern._profile_device import Ceilings, measure_ceilings
-from grpokern._profile_workload import random_prompts
+from grpokern._perf.device import Ceilings, measure_ceilings
+from grpokern._perf.workload import random_prompts
 from harness import record, wait_for_turn
 from shapes import DEVICE, WORKLOADS, Workload, build, rollout_of, step_cost
 from timing import Peak, best_seconds

@@ -18,7 +18,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import grpokern
-from grpokern._data import load_problems
+from grpokern._data.load import load_problems
 from grpokern.ops import Layout, dualkv_attention
 from harness import wait_for_turn
 

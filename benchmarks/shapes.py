@@ -7,10 +7,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import grpokern
-from grpokern._loading import find_device
-from grpokern._profile_costs import Cost, step_costs
-from grpokern._profile_workload import random_prompts
-from grpokern._weights import read_weights
+from grpokern._models.loading import find_device
+from grpokern._models.weights import read_weights
+from grpokern._perf.costs import Cost, step_costs
+from grpokern._perf.workload import random_prompts
 
 DEVICE = find_device()
 GPU = DEVICE.type == "cuda"

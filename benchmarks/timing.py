@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from grpokern._profile_device import seconds_of
+from grpokern._perf.device import seconds_of
 from shapes import DEVICE, GPU
 
 

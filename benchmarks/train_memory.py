@@ -18,9 +18,10 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from grpokern import _cli_train, grpo
-from grpokern._clock import PHASES
-from grpokern._loading import find_device, load_tokenizer
+from grpokern import grpo
+from grpokern._cli import train
+from grpokern._models.loading import find_device, load_tokenizer
+from grpokern.training._clock import PHASES
 from harness import wait_for_turn
 from shapes import SHAPES, config_of
 
@@ -83,7 +84,7 @@ def report(readings: list[dict[str, float]], metrics: list[dict[str, float]], se
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    _cli_train.add_arguments(parser, skip=SKIPPED)
+    train.add_arguments(parser, skip=SKIPPED)
     parser.add_argument("--shape", choices=SHAPES, default="qwen2.5-0.5b")
     parser.add_argument("--layers", type=int, help="keep only this many")
     parser.add_argument("--vocab", type=int, help="a smaller vocabulary, which must hold the tokenizer's")
@@ -91,7 +92,7 @@ def main() -> None:
     parser.add_argument("--mean-length", type=int, help="of a completion, before max_new_tokens cuts it off")
     parser.set_defaults(steps=4)
     args = parser.parse_args()
-    config = _cli_train.config_from(args, skip=SKIPPED)
+    config = train.config_from(args, skip=SKIPPED)
     wait_for_turn()
 
     if torch.cuda.is_available() and args.card_gb:

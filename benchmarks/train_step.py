@@ -14,8 +14,8 @@ from unittest import mock
 import torch
 
 from grpokern import grpo
-from grpokern._passes import Passes
-from grpokern._profile_workload import made_up_state
+from grpokern._perf.workload import made_up_state
+from grpokern.training._passes import Passes
 from harness import record, wait_for_turn
 from shapes import WORKLOADS, build
 from stock import PASS_ROWS, hf_generate, stock_score

@@ -25,7 +25,7 @@ from trl.trainer.grpo_config import GRPOConfig
 from trl.trainer.grpo_trainer import GRPOTrainer
 
 import grpokern
-from grpokern._profile_workload import as_words, word_tokenizer
+from grpokern._perf.workload import as_words, word_tokenizer
 from harness import record, wait_for_turn
 from shapes import GPU, SHAPES, build
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 import grpokern
-from grpokern._head import linear_head
+from grpokern._score.head import linear_head
 from grpokern.grpo import _compile_layers
 from harness import record, wait_for_turn
 from shapes import build

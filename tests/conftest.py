@@ -71,5 +71,5 @@ def config(start, tmp_path, monkeypatch):
     """A run of two small steps. It draws no plot, which would take most of its time."""
     from runs import small_config
 
-    monkeypatch.setattr("grpokern._checkpoint.Run._plot", lambda _: None)
+    monkeypatch.setattr("grpokern.training._run.folder.Run._plot", lambda _: None)
     return small_config(start, tmp_path / "run")

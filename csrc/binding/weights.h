@@ -1,4 +1,4 @@
-/* Reads a model's tensors, from a grpokern._model.Weights, into the engine's description. */
+/* Reads a model's tensors, from a grpokern._models.weights.Weights, into the engine's description. */
 #ifndef GK_WEIGHTS_H
 #define GK_WEIGHTS_H
 

@@ -7,21 +7,21 @@ from _grpokern import UnsupportedError
 
 if _TYPE_CHECKING:
     from grpokern import grpo, ops, rewards
-    from grpokern._cache import KVCache
-    from grpokern._generate import generate
     from grpokern._patch import patch, unpatch
-    from grpokern._rollout import Rollout
-    from grpokern._score import score
+    from grpokern._rollout.generate import generate
+    from grpokern._rollout.result import Rollout
+    from grpokern._score.score import score
+    from grpokern.ops._cache import KVCache
 
 __all__ = ["KVCache", "Rollout", "UnsupportedError", "generate", "grpo", "ops", "patch", "rewards", "score", "unpatch"]
 
 # Loaded at first use, since importing torch takes seconds.
 _HOMES = {
-    "KVCache": "_cache",
-    "Rollout": "_rollout",
-    "generate": "_generate",
+    "KVCache": "ops",
+    "Rollout": "_rollout.result",
+    "generate": "_rollout.generate",
     "patch": "_patch",
-    "score": "_score",
+    "score": "_score.score",
     "unpatch": "_patch",
 }
 

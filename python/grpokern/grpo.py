@@ -20,20 +20,20 @@ import torch
 from torch import Tensor, nn
 
 from grpokern import generate, score
-from grpokern._batch import Batch, describe, joined, rewarded, sample_record, telling_rows
-from grpokern._checkpoint import Run
-from grpokern._clock import Clock
-from grpokern._config import Config, with_data_defaults
-from grpokern._data import Problem, load_problems
-from grpokern._device import upload
-from grpokern._evaluation import Z, mean_reward
-from grpokern._loading import load_tokenizer
-from grpokern._model import find_decoder, layers_of
-from grpokern._passes import Passes
-from grpokern._policy import Reference, load_policy, make_trainable
-from grpokern._ranks import Ranks, equals_adjacent, find_ranks
-from grpokern._reward import load_reward, needs_answers
-from grpokern._task import Reward, Task
+from grpokern._base.device import upload
+from grpokern._data.load import Problem, load_problems
+from grpokern._models.decoder import find_decoder, layers_of
+from grpokern._models.loading import load_tokenizer
+from grpokern.rewards._functions import load_reward, needs_answers
+from grpokern.training._batch import Batch, describe, joined, rewarded, sample_record, telling_rows
+from grpokern.training._clock import Clock
+from grpokern.training._config import Config, with_data_defaults
+from grpokern.training._evaluation import Z, mean_reward
+from grpokern.training._passes import Passes
+from grpokern.training._policy import Reference, load_policy, make_trainable
+from grpokern.training._ranks import Ranks, equals_adjacent, find_ranks
+from grpokern.training._run.folder import Run
+from grpokern.training._task import Reward, Task
 
 __all__ = ["Config", "train"]
 

@@ -1,0 +1,1 @@
+"""What all the other folders use, and which knows no model."""

@@ -1,0 +1,1 @@
+"""From a live model to its description and its weights."""

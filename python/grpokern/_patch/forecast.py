@@ -1,0 +1,114 @@
+"""What a first rollout or log-prob pass would refuse, found by its own checks without running the model.
+
+Nothing here communicates, and no answer depends on a rank's own rows.
+"""
+
+import inspect
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from _grpokern import UnsupportedError
+from grpokern._models.altered import NOISE
+from grpokern._models.decoder import check_device, check_positions, find_decoder, layers_of
+from grpokern._models.sharding import sharded_units
+from grpokern._models.weights import survey_weights
+from grpokern._patch.generate import check_generation
+from grpokern._score.attention import attention_sources
+from grpokern._score.score import check_model, check_temperature
+from grpokern.ops._dualkv import Layout, dualkv_attention
+
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
+
+
+def why_no_engine(
+    model: Any, config: GenerationConfig | None = None, destination: torch.device | None = None
+) -> str | None:
+    """Why `model.generate` with `config` would be stock, on the device `destination` if the model is to be moved."""
+    try:
+        decoder = find_decoder(model)
+        sharded_units(model)
+        check_positions(decoder, check_generation(decoder, config))
+        weights = survey_weights(decoder, None, destination)
+        _check_attention(destination or decoder.device, weights.dtype, weights.head_dim)
+    except UnsupportedError as error:
+        return str(error)
+    return None
+
+
+def why_no_rollouts(trainer: Any) -> str | None:
+    if reason := _why_hooked_later(trainer):
+        return reason
+    if trainer.accelerator.state.mixed_precision == "fp8":
+        return "fp8 training replaces the model's linear layers"
+    config = getattr(trainer, "generation_config", None)
+    return why_no_engine(trainer.model, config if isinstance(config, GenerationConfig) else None, _destination(trainer))
+
+
+def why_no_scores(trainer: Any) -> str | None:
+    """For a GRPO or RLOO trainer."""
+    if reason := _why_hooked_later(trainer):
+        return reason
+    if trainer.args.n_gpu > 1 and not getattr(trainer.model, "is_loaded_in_8bit", False):
+        return "with several GPUs in one process the trainer uses DataParallel. Start it with `accelerate launch`"
+    longest = getattr(getattr(trainer, "generation_config", None), "max_new_tokens", None)
+    autocast = _AUTOCAST.get(trainer.accelerator.mixed_precision)
+    try:
+        check_temperature(trainer.temperature)
+        for model in filter(lambda model: model is not None, (trainer.model, trainer.ref_model)):
+            decoder = find_decoder(model)
+            check_model(decoder, longest or trainer.max_completion_length or 1, training=model is trainer.model)
+            attention_sources(decoder)
+            device = _destination(trainer) or decoder.device
+            check_device(device, "it")
+            _check_attention(device, autocast or decoder.dtype, layers_of(decoder)[0].self_attn.head_dim)
+    except UnsupportedError as error:
+        return str(error)
+    return None
+
+
+def _why_hooked_later(trainer: Any) -> str | None:
+    """These hooks appear only when training starts."""
+    if trainer.neftune_noise_alpha is not None:
+        return NOISE
+    if "underflow_overflow" in trainer.args.debug:
+        return "debug='underflow_overflow' puts a forward hook on every module"
+    return None
+
+
+def _destination(trainer: Any) -> torch.device | None:
+    """Under FSDP a model may wait on the CPU, or on some ranks on the meta device, until training starts."""
+    return None if trainer.is_model_parallel else torch.device(trainer.accelerator.device)
+
+
+def _check_attention(device: torch.device, dtype: torch.dtype, head_dim: int) -> None:
+    """On one token. The back end alone knows its devices, dtypes and head sizes, which are the same for a rollout."""
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        x = torch.zeros(1, 1, head_dim, dtype=dtype, device=device)
+        dualkv_attention(x, x, x, Layout([1], [-1]))
+
+
+def calls_generate(trainer: Any) -> bool:
+    """Whether the code of the trainer's classes, or a function that it calls, names `generate`."""
+    for kind in type(trainer).__mro__:
+        if kind.__module__ == "transformers.trainer":  # it names the method only to wrap it for FSDP
+            continue
+        for method in filter(inspect.isfunction, (getattr(value, "__func__", value) for value in vars(kind).values())):
+            method = inspect.unwrap(method)
+            names = set(_names(method))
+            helpers = map(getattr(method, "__globals__", {}).get, names)
+            if "generate" in names or any("generate" in _names(helper) for helper in helpers):
+                return True
+    return False
+
+
+def _names(function: Any) -> Iterator[str]:
+    """The attributes and globals that a function uses."""
+    function = inspect.unwrap(function) if inspect.isfunction(function) else function
+    codes = [function.__code__] if inspect.isfunction(function) else []
+    for code in codes:
+        yield from code.co_names
+        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]

@@ -1,0 +1,86 @@
+"""TRL's log-prob pass over padded batches, computed by `score`."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from _grpokern import UnsupportedError
+from grpokern._models.decoder import check_positions, find_decoder
+from grpokern._models.sharding import agreed
+from grpokern._score.packing import Ids
+from grpokern._score.score import score
+
+ARGUMENTS = ("model", "input_ids", "attention_mask", "logits_to_keep", "batch_size", "compute_entropy")
+
+
+class Scored(NamedTuple):
+    """What the pass returns. Given in place of the model, it is returned as it is."""
+
+    logprobs: Tensor
+    entropy: Tensor | None
+    aux_loss: None = None
+
+
+def _unpad(input_ids: Tensor, attention_mask: Tensor, width: int) -> tuple[list[Ids], list[Ids]]:
+    """Goes by the mask alone: the pad token may be the EOS, or occur in the text."""
+    ids, mask = torch.stack([input_ids, attention_mask.to(input_ids)]).cpu().numpy()
+    split = ids.shape[1] - width
+    starts = split - np.count_nonzero(mask[:, :split], axis=1)
+    ends = split + np.count_nonzero(mask[:, split:], axis=1)
+    columns = np.arange(ids.shape[1])
+    if (starts == split).any() or (mask != ((starts[:, None] <= columns) & (columns < ends[:, None]))).any():
+        raise UnsupportedError("attention_mask: a row is not a left-padded prompt and a right-padded completion")
+    prompts = [row[start:split] for row, start in zip(ids, starts, strict=True)]
+    return prompts, [row[split:end] for row, end in zip(ids, ends, strict=True)]
+
+
+class Scorer:
+    """Takes the place of one trainer's `_get_per_token_logps_and_entropies`."""
+
+    def __init__(self, trainer: Any, fall_back: Callable[[UnsupportedError], None]) -> None:
+        self.accelerator = trainer.accelerator
+        self.temperature: float = trainer.temperature  # TRL's own head fixes it at construction too
+        self.stock = trainer._get_per_token_logps_and_entropies
+        self.signature = inspect.signature(self.stock)
+        self.fall_back = fall_back
+
+    def __call__(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(model, Scored):
+            return model
+        call = self.signature.bind(model, *args, **kwargs).arguments
+        width = call["logits_to_keep"]
+        try:
+            with agreed(model):
+                for name, value in call.items():
+                    if name not in ARGUMENTS and value is not None and value is not False:
+                        raise UnsupportedError(f"the log-prob pass was given {name}, which is not supported")
+                prompts, completions = _unpad(call["input_ids"], call["attention_mask"], width)
+                longest = max(len(p) + max(len(c) - 1, 0) for p, c in zip(prompts, completions, strict=True))
+                check_positions(find_decoder(model), longest)
+            step, entropy = call.get("batch_size") or len(prompts), bool(call.get("compute_entropy"))
+            parts = [
+                self._score(model, prompts[at : at + step], completions[at : at + step], entropy)
+                for at in range(0, len(prompts), step)
+            ]
+        except UnsupportedError as error:
+            self.fall_back(error)
+            parts = []
+        # Not while the error lives: older torch keeps a checkpointed layer's hooks on until its traceback is freed.
+        if not parts:
+            return self.stock(model, *args, **kwargs)
+
+        def joined(tensors: list[Tensor]) -> Tensor:
+            return torch.cat([pad(tensor, (0, width - tensor.shape[1])) for tensor in tensors])
+
+        entropies = [part.entropy for part in parts if part.entropy is not None]
+        return Scored(joined([part.logprobs for part in parts]), joined(entropies) if entropy else None)
+
+    def _score(self, model: Any, prompts: Any, completions: Any, entropy: bool) -> Scored:
+        with self.accelerator.autocast():
+            scores = score(model, prompts, completions, temperature=self.temperature, entropy=entropy)
+        return Scored(scores.logprobs, scores.entropy)

@@ -1,0 +1,1 @@
+"""`grpokern profile` and `grpokern tune`."""

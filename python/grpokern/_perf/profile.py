@@ -1,0 +1,70 @@
+"""What `grpokern profile` runs, and the report that comes of it."""
+
+import sys
+from dataclasses import replace
+from typing import Any, TypedDict
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from grpokern import grpo
+from grpokern._models.loading import load_model
+from grpokern._perf.advice import on_decode, on_step
+from grpokern._perf.decode import Decode, DecodeProfiler
+from grpokern._perf.device import describe
+from grpokern._perf.step import Step, add_busy_times, time_step
+from grpokern._perf.workload import made_up_state
+from grpokern.training._config import Config
+from grpokern.training._policy import load_policy
+from grpokern.training._ranks import find_ranks
+
+
+class Report(TypedDict):
+    model: str
+    device: str
+    data: str | None  # None for the made-up workload
+    step: Step | None
+    decode: Decode
+    advice: list[str]
+
+
+def profile(
+    config: Config, prompt_length: int | None, *, decode_only: bool, random_weights: bool, sampling: dict[str, Any]
+) -> Report:
+    """With a `prompt_length`, the workload is made up, and otherwise it is the config's data."""
+    ranks = find_ranks(config.device)
+    if ranks.count > 1:
+        raise ValueError("it measures one device: run it without torchrun, with one rank's share of the prompts")
+    config = replace(config, learning_rate=0.0, eval_problems=0)
+    model = _model(config, ranks.device, decode_only, random_weights)
+    state = made_up_state(config, model, prompt_length) if prompt_length else grpo._prepare(config, model=model)
+    config = state.config
+    assert config.max_new_tokens is not None
+    problems = [state.problems[index] for index in grpo._choose(len(state.problems), 2, config)]
+    prompts = [state.task.prompt_ids(problem) for problem in problems]
+
+    # All plain timings come before the first trace, after which launches may stay slower.
+    print("Timing the rollout", file=sys.stderr)
+    options = {"temperature": config.temperature, **sampling}
+    profiler, step = DecodeProfiler(state.model, prompts, config.group_size, config.max_new_tokens, **options), None
+    if not decode_only:
+        print("Timing two training steps", file=sys.stderr)
+        step = time_step(state)
+    print("Tracing", file=sys.stderr)
+    decode = profiler.finish()
+    if step and ranks.device.type == "cuda":
+        add_busy_times(step, state)
+
+    advice = [*(on_step(step, config) if step else []), *on_decode(decode)]
+    data = None if prompt_length else config.data
+    return Report(model=config.model, device=describe(model.device), data=data, step=step, decode=decode, advice=advice)
+
+
+def _model(config: Config, device: torch.device, decode_only: bool, random_weights: bool) -> Any:
+    """The loop trains fp32 weights. A GPU holds those that stay as they are in bf16."""
+    dtype = torch.bfloat16 if device.type == "cuda" and (decode_only or config.lora_rank) else torch.float32
+    if not random_weights:
+        return load_model(config.model, dtype=dtype, device=device) if decode_only else load_policy(config, device)
+    settings = AutoConfig.from_pretrained(config.model)
+    with device:
+        return AutoModelForCausalLM.from_config(settings, dtype=dtype)

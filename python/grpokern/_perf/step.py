@@ -1,0 +1,51 @@
+"""A step of the training loop: the time of each phase, and how much of it the GPU works."""
+
+from typing import TypedDict
+
+import torch
+
+from grpokern import grpo
+from grpokern._perf.trace import busy_seconds, trace
+from grpokern.training._clock import PHASES
+
+
+class Phase(TypedDict):
+    name: str
+    seconds: float
+    gpu_busy_seconds: float | None
+
+
+class Step(TypedDict):
+    seconds: float
+    phases: list[Phase]
+    mean_length: float
+    zero_advantage_share: float
+    peak_bytes: int | None
+    device_bytes: int | None
+
+
+def time_step(state: grpo._State) -> Step:
+    """The second step: the first compiles, and makes the optimizer's state."""
+    device = state.ranks.device
+    gpu = device.type == "cuda"
+    grpo._step(state, 1)
+    if gpu:
+        torch.cuda.reset_peak_memory_stats(device)
+    metrics = grpo._step(state, 2)[0]
+    return Step(
+        seconds=metrics["step_seconds"],
+        phases=[Phase(name=name, seconds=metrics[f"{name}_seconds"], gpu_busy_seconds=None) for name in PHASES],
+        mean_length=metrics["length"],
+        zero_advantage_share=metrics["zero_advantage_share"],
+        peak_bytes=torch.cuda.max_memory_allocated(device) if gpu else None,
+        device_bytes=torch.cuda.get_device_properties(device).total_memory if gpu else None,
+    )
+
+
+def add_busy_times(step: Step, state: grpo._State) -> None:
+    """Traces the timed step again. With a learning rate of 0 it draws the same samples."""
+    spans, ranges = trace(lambda: grpo._step(state, 2), state.ranks.device, ranges=True)
+    for phase in step["phases"]:
+        own = [marked for marked in ranges if marked.name == f"grpokern.{phase['name']}"]
+        busy = sum(busy_seconds(spans, marked.start, marked.end) for marked in own)
+        phase["gpu_busy_seconds"] = min(busy, phase["seconds"])  # tracing stretches each kernel a little

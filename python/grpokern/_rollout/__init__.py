@@ -1,0 +1,1 @@
+"""`generate`, and the calls of the C engine."""

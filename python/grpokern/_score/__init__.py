@@ -1,0 +1,1 @@
+"""`score`: packing, the layers and the head."""

@@ -1,0 +1,69 @@
+"""Routes a Hugging Face model's attention to DualKV, for calls that carry a layout.
+
+The choice travels with the call as a keyword, and neither the model nor its config is changed. Gradient
+checkpointing replays a layer with its keywords, so backward takes the path that forward took, whatever
+ran in between. Calls with no layout get the implementation that the model was configured with.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from _grpokern import UnsupportedError
+from grpokern._models.decoder import layers_of, unwrap
+from grpokern.ops._dualkv import Layout, dualkv_attention
+
+
+def check_dtype(v: Tensor) -> None:
+    if v.is_cuda and v.dtype == torch.float32:
+        raise UnsupportedError(
+            "model: its weights are float32, and attention on a GPU takes bfloat16 or float16. "
+            'Call score() under torch.autocast("cuda", torch.bfloat16)'
+        )
+
+
+class _Router(AttentionInterface):
+    """Takes the place of the registry in one model family's source file."""
+
+    def __init__(self, stock: AttentionInterface) -> None:
+        super().__init__()
+        self.stock = stock
+        self._local_mapping = stock._local_mapping
+
+    def get_interface(self, attn_implementation: str, default: Callable[..., Any]) -> Callable[..., Any]:
+        configured = self.stock.get_interface(attn_implementation, default)
+
+        def attention(module: nn.Module, *args: Any, grpokern_layout: Layout | None = None, **kwargs: Any) -> Any:
+            if grpokern_layout is None:
+                return configured(module, *args, **kwargs)
+            # From [1, heads, tokens, head_dim]. squeeze, unlike indexing, has a backward that copies nothing.
+            q, k, v = (x.squeeze(0).transpose(0, 1) for x in args[:3])
+            check_dtype(v)
+            return dualkv_attention(q, k, v, grpokern_layout, scale=kwargs.get("scaling")).unsqueeze(0), None
+
+        return attention
+
+
+def attention_sources(decoder: Any) -> list[dict[str, Any]]:
+    """The globals in which the layers look up their attention function."""
+    sources = []
+    for kind in {type(unwrap(layer.self_attn)) for layer in layers_of(decoder)}:
+        sources.append(vars(sys.modules[kind.forward.__module__]))
+        if not isinstance(sources[-1].get("ALL_ATTENTION_FUNCTIONS"), AttentionInterface):
+            raise UnsupportedError(f"model: {kind.__name__} does not use transformers' AttentionInterface")
+    return sources
+
+
+def packed_call(decoder: Any, layout: Layout) -> dict[str, Any]:
+    """The keywords that make a forward pass of `decoder` attend by `layout`."""
+    for source in attention_sources(decoder):
+        if not isinstance(registry := source["ALL_ATTENTION_FUNCTIONS"], _Router):
+            source["ALL_ATTENTION_FUNCTIONS"] = _Router(registry)
+    # A 4D mask is passed on as it is, so no [T, T] mask is built. This one fits no attention scores: a
+    # layer that missed the router fails, where it would otherwise let completions see each other.
+    mask = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=decoder.device)
+    return {"grpokern_layout": layout, "attention_mask": mask}

@@ -1,6 +1,0 @@
-"""The attention kernels, on their own."""
-
-from grpokern._cache import decode_attention
-from grpokern._dualkv import Layout, dualkv_attention
-
-__all__ = ["Layout", "decode_attention", "dualkv_attention"]

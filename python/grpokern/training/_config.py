@@ -1,0 +1,108 @@
+"""The settings of a training run. The command line reads them too, so this file imports no torch."""
+
+import dataclasses
+import math
+import os
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any, get_args
+
+from grpokern._base.checks import MAX_NEW_TOKENS, MAX_ROWS, check_device_name
+
+# What a setting left at None becomes: on the built-in task, and on any other data.
+DATA_DEFAULTS: dict[str, tuple[Any, Any]] = {
+    "steps": (10, 200),
+    "max_new_tokens": (16, 512),
+    "learning_rate": (2e-5, 1e-6),
+}
+LORA_RATE_FACTOR = 10  # adapters want about this many times the learning rate of whole weights
+_TRACKERS = ("tensorboard", "wandb")
+
+
+def _setting(default: Any, meaning: str, *, least: float | None = None) -> Any:
+    return field(default=default, metadata={"help": meaning, "least": least})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """The settings of `train`. Each is also a flag of `grpokern train`, with `-` for `_`.
+
+    `steps`, `max_new_tokens` and `learning_rate` left at None follow `data`: small and quick for
+    `arithmetic`, and otherwise suited to a real run. With LoRA, that learning rate is ten times as high.
+    """
+
+    model: str = _setting("Qwen/Qwen2.5-0.5B-Instruct", "hub id or folder of the model to train")
+    data: str = _setting("gsm8k", "gsm8k, arithmetic, a JSONL, JSON, CSV or Parquet file, or a hub OWNER/NAME[:CONFIG]")
+    eval_data: str | None = _setting(None, "held-out problems, named like data (default: its test split or a tenth)")
+    prompt_column: str | None = _setting(None, "column of the prompts (default: prompt, question or problem)")
+    answer_column: str | None = _setting(None, "column of the gold answers (default: answer)")
+    system_prompt: str | None = _setting(None, "system message to put before each question")
+    max_prompt_tokens: int | None = _setting(None, "leave out longer prompts, with a warning", least=1)
+    reward: str | None = _setting(None, "reward function as MODULE:FUNCTION (default: grpokern.rewards:math_reward)")
+    out: str | None = _setting(None, "folder for the run, new or empty (default: the next of runs/1, runs/2, ...)")
+    resume: bool = _setting(False, "continue the run in the output folder from its checkpoint")
+    seed: int = _setting(0, "fixes the order of the problems and the sampling", least=0)
+    steps: int | None = _setting(None, "rollouts to make, each followed by an update", least=0)
+    prompts_per_step: int = _setting(8, "problems in a rollout, over all ranks", least=1)
+    group_size: int = _setting(8, "completions sampled for each problem", least=2)
+    max_new_tokens: int | None = _setting(None, "longest completion; one that is cut off gets reward 0", least=1)
+    reward_truncated: bool = _setting(False, "give a completion that is cut off its reward, in place of 0")
+    temperature: float = _setting(1.0, "of sampling and of the log-probs that are trained", least=0.01)
+    learning_rate: float | None = _setting(None, "of AdamW", least=0)
+    inner_epochs: int = _setting(1, "optimizer steps on each rollout", least=1)
+    kl_coef: float = _setting(0.0, "weight of a KL penalty towards the starting model", least=0)
+    lora_rank: int = _setting(0, "train LoRA adapters of this rank; 0 trains the whole model", least=0)
+    lora_alpha: float = _setting(32.0, "the adapters are scaled by lora_alpha / lora_rank", least=1e-6)
+    gradient_checkpointing: bool = _setting(False, "compute each layer again in the backward pass, to save memory")
+    micro_batch_tokens: int = _setting(0, "tokens in a forward pass; 0 fits them to the GPU's free memory", least=0)
+    compile: bool = _setting(False, "compile the model's layers for the update")
+    eval_problems: int = _setting(256, "most held-out problems to evaluate; 0 for none", least=0)
+    eval_every: int = _setting(0, "steps between evaluations; 0 for only before and after the run", least=0)
+    save_every: int = _setting(50, "steps between checkpoints", least=1)
+    log_samples: int = _setting(2, "completions of each step to write to samples.jsonl", least=0)
+    report_to: str | None = _setting(None, "also log to tensorboard, wandb or tensorboard,wandb")
+    device: str | None = _setting(None, "cpu, cuda or cuda:N (default: the GPU if there is one)")
+
+    def __post_init__(self) -> None:
+        for setting in dataclasses.fields(self):
+            name, value, kind = setting.name, getattr(self, setting.name), setting_type(setting)
+            if value is None and setting.default is None:
+                continue
+            if isinstance(value, os.PathLike):
+                value = os.fspath(value)
+            accepted: type = {int: Integral, float: Real}.get(kind, kind)
+            if not isinstance(value, accepted) or isinstance(value, bool) != (kind is bool):
+                raise TypeError(f"{name} must be of type {kind.__name__}, not {value!r}")
+            plain, least = kind(value), setting.metadata["least"]
+            if least is not None and not least <= plain < math.inf:
+                raise ValueError(f"{name} must be a finite number of at least {least}, not {value}")
+            if plain == "":
+                raise ValueError(f"{name} is empty")
+            object.__setattr__(self, name, plain)
+        if self.prompts_per_step * self.group_size > MAX_ROWS:
+            raise ValueError(
+                f"prompts_per_step x group_size is {self.prompts_per_step} x {self.group_size}, "
+                f"past the limit of {MAX_ROWS} completions in a step"
+            )
+        if (self.max_new_tokens or 0) > MAX_NEW_TOKENS:
+            raise ValueError(f"max_new_tokens is {self.max_new_tokens}, past the limit of {MAX_NEW_TOKENS}")
+        check_device_name(self.device)
+        if not set(tracker_names(self)) <= set(_TRACKERS):
+            raise ValueError(f"report_to must be {', '.join(_TRACKERS)} or both with a comma, not {self.report_to!r}")
+
+
+def tracker_names(config: Config) -> list[str]:
+    return sorted({name.strip() for name in config.report_to.split(",")}) if config.report_to else []
+
+
+def setting_type(setting: dataclasses.Field[Any]) -> Any:
+    """`int` for both `int` and `int | None`."""
+    return (get_args(setting.type) or (setting.type,))[0]
+
+
+def with_data_defaults(config: Config, dataset: object) -> Config:
+    built_in = dataset is None and config.data == "arithmetic"
+    unset = {name: pair[not built_in] for name, pair in DATA_DEFAULTS.items() if getattr(config, name) is None}
+    if config.lora_rank and "learning_rate" in unset:
+        unset["learning_rate"] *= LORA_RATE_FACTOR
+    return dataclasses.replace(config, **unset)

@@ -1,0 +1,128 @@
+"""Cuts an update into forward and backward passes that fit in memory.
+
+A pass costs the host about the same time whatever its size, so on a GPU there are as few as memory allows.
+"""
+
+import bisect
+import gc
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from grpokern._base.device import available_bytes, free_bytes
+from grpokern._models.decoder import find_decoder, layers_of
+from grpokern.training._batch import Batch
+from grpokern.training._config import Config
+
+T = TypeVar("T")
+
+_CPU_TOKENS = 4096  # fixed, so that a run's rounding does not depend on what else the machine is doing
+_FEWEST_TOKENS = 1024  # where the estimate allows fewer, only running out of memory goes lower
+_MOST_TOKENS = 32768  # a larger pass is no faster
+_USABLE = 0.95  # of the available memory; the rest is for the allocator's fragments
+_HEAD_BYTES = 512 << 20  # a chunk of logits
+_DRIVER_BYTES = 256 << 20  # left free for CUDA graphs and NCCL, which can't take memory from torch's cache
+_SHRINK = 0.75
+
+
+class Passes:
+    def __init__(self, model: Any, config: Config) -> None:
+        self._model, self._asked = model, config.micro_batch_tokens
+        self._ceiling = math.inf  # lowered when memory runs out
+        self._fixed_bytes, self._token_bytes = _cost(find_decoder(model))
+
+    def run(self, groups: Sequence[range], batch: Batch, one_pass: Callable[[list[int]], T]) -> list[T]:
+        """Calls `one_pass` until it has had every row once. The model must have no gradient yet.
+
+        A backward pass that runs out of memory has already added to some gradients, so all passes start again.
+        """
+        while True:
+            results: list[T] = []
+            cuts = self._cut(groups, batch)
+            try:
+                for rows in cuts:
+                    results.append(one_pass(rows))
+                break
+            except torch.OutOfMemoryError as error:
+                tokens = count_tokens(cuts[len(results)], batch)
+                if tokens > self._ceiling:  # only a row by itself can exceed a budget
+                    raise MemoryError(
+                        f"one prompt and completion of {tokens} tokens do not fit in memory: "
+                        "try gradient_checkpointing, lora_rank or a smaller max_new_tokens"
+                    ) from error
+            # Outside the handler, whose traceback holds the failed pass's tensors.
+            self._ceiling = int(_SHRINK * tokens)
+            self._model.zero_grad()
+            gc.collect()
+            torch.cuda.empty_cache()
+            message = f"a pass of {tokens} tokens ran out of memory; passes now have at most {self._ceiling}"
+            warnings.warn(message, stacklevel=2)
+        if self._model.device.type == "cuda" and free_bytes(self._model.device) < _DRIVER_BYTES:
+            torch.cuda.empty_cache()
+        return results
+
+    def _cut(self, groups: Sequence[range], batch: Batch) -> list[list[int]]:
+        device = self._model.device
+        if self._asked or device.type == "cpu":
+            return list(micro_batches(groups, batch, int(min(self._asked or _CPU_TOKENS, self._ceiling))))
+        fitting = (_USABLE * available_bytes(device) - self._fixed_bytes) / self._token_bytes
+        return even_micro_batches(groups, batch, int(min(max(fitting, _FEWEST_TOKENS), _MOST_TOKENS, self._ceiling)))
+
+
+def count_tokens(rows: Sequence[int], batch: Batch) -> int:
+    """A group's prompt counts once."""
+    n = batch.rewards.shape[1]
+    prompts = sum(len(batch.prompt_ids[group * n]) for group in {row // n for row in rows})
+    return prompts + sum(len(batch.completion_ids[row]) for row in rows)
+
+
+def micro_batches(groups: Sequence[range], batch: Batch, budget: int) -> Iterator[list[int]]:
+    """Lists of rows with at most `budget` tokens. A longer row goes alone.
+
+    A group is split only if it exceeds the budget by itself, since each part computes the prompt again.
+    """
+    rows: list[int] = []
+    used = 0
+    for group in groups:
+        prompt = len(batch.prompt_ids[group[0]])
+        lengths = [len(batch.completion_ids[row]) for row in group]
+        if rows and used + prompt + sum(lengths) > budget:
+            yield rows
+            rows, used = [], 0
+        used += prompt
+        for row, length in zip(group, lengths, strict=True):
+            if rows and used + length > budget:
+                yield rows
+                rows, used = [], prompt
+            rows.append(row)
+            used += length
+    if rows:
+        yield rows
+
+
+def even_micro_batches(groups: Sequence[range], batch: Batch, budget: int) -> list[list[int]]:
+    """No more lists than `micro_batches` gives, of more even sizes: a small last pass would wait for the host."""
+    cuts = list(micro_batches(groups, batch, budget))
+    budgets = range(max((count_tokens(group, batch) for group in groups), default=0), budget + 1)
+    if len(cuts) < 2 or not budgets:
+        return cuts
+    least = bisect.bisect_left(budgets, True, key=lambda b: len(list(micro_batches(groups, batch, b))) <= len(cuts))
+    return list(micro_batches(groups, batch, budgets[least]))
+
+
+def _cost(decoder: Any) -> tuple[int, int]:
+    """The bytes that a pass on a GPU adds whatever its size, and for each of its tokens."""
+    config, layers = decoder.config, layers_of(decoder)
+    hidden, attention = config.hidden_size, layers[0].self_attn
+    heads = (config.num_attention_heads + config.num_key_value_heads) * attention.head_dim
+    # What a layer saves: its norms' fp32 inputs and 16-bit outputs; q, k, v and attention's output; the MLP's four.
+    layer = 12 * hidden + (8 if hasattr(attention, "q_norm") else 4) * heads + 8 * config.intermediate_size
+    kept = len(layers) * 4 * hidden + layer if layers[0].gradient_checkpointing else len(layers) * layer
+    token_bytes = kept + layer  # and as much again for the layer that backward is in
+
+    trained = sum(parameter.numel() for parameter in decoder.parameters() if parameter.requires_grad)
+    # A gradient and autocast's copy of each. The head has no such copy, but a second gradient until that is summed.
+    return 6 * trained + 2 * decoder.lm_head.weight.numel() + _HEAD_BYTES, token_bytes

@@ -1,0 +1,34 @@
+"""Writes a model and its tokenizer as a folder that `from_pretrained` opens."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig
+from transformers.utils import GENERATION_CONFIG_NAME, logging
+
+from grpokern._base.atomic import replace_files
+
+
+def export(folder: Path, model: Any, tokenizer: Any) -> None:
+    """Of a PEFT model, only the adapters."""
+    # Or each checkpoint would leave a progress bar in the terminal.
+    hook = logging.set_tqdm_hook(lambda bar, args, keywords: bar(*args, **keywords | {"disable": True}))
+    try:
+        replace_files(folder, lambda to: _save(to, model, tokenizer))
+    finally:
+        logging.set_tqdm_hook(hook)
+
+
+def _save(folder: Path, model: Any, tokenizer: Any) -> None:
+    tokenizer.save_pretrained(folder)
+    if hasattr(model, "peft_config"):
+        model.save_pretrained(folder, save_embedding_layers=False)
+        return
+    # transformers loads generation settings that it refuses to save, such as a temperature without do_sample.
+    settings, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        # With all weights in one file, replacing that takes the folder from one whole model to the next.
+        model.save_pretrained(folder, max_shard_size=1 << 60)
+    finally:
+        model.generation_config = settings
+    settings.to_json_file(folder / GENERATION_CONFIG_NAME, keys_to_pop=["compile_config"])

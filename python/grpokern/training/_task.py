@@ -1,0 +1,109 @@
+"""What a training run asks of the model: each problem's tokens, and the reward for a completion."""
+
+import math
+import warnings
+from array import array
+from datetime import datetime
+from typing import Any
+
+from grpokern._data.load import Problem
+from grpokern._rollout.prompts import FarTooLong, encode_prompts
+from grpokern.rewards._functions import Reward, functions_of
+from grpokern.rewards._grading import Grader, Grades
+
+__all__ = ["Reward", "Task"]
+
+_NAMED_ROWS = 3  # in a message about many
+
+
+class Task:
+    """Encodes every prompt at once, so that a bad one stops the run before its first step."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        reward: Reward | None,
+        problems: list[Problem],
+        context: int,
+        *,
+        max_prompt_tokens: int | None = None,
+        system_prompt: str | None = None,
+        now: datetime | None = None,
+    ) -> None:
+        """`now` is the time that a chat template sees, so that a run has the same prompts on the day it resumes."""
+        self.tokenizer = tokenizer
+        self._columns = sorted({name for problem in problems for name in problem.columns if isinstance(name, str)})
+        self._grader = Grader(functions_of(reward), self._columns)
+        self._longest = math.inf if max_prompt_tokens is None else max_prompt_tokens
+        self._room = context if max_prompt_tokens is None else max_prompt_tokens
+
+        # Rows that repeat a prompt share one object.
+        encoded: dict[tuple[int, bool], array[int]] = {}
+        self._ids: dict[Problem, array[int]] = {}
+        for problem in problems:
+            if (key := (id(problem.prompt), problem.is_question)) not in encoded:
+                encoded[key] = self._encode(problem, system_prompt, now)
+            self._ids[problem] = encoded[key]
+        if past := [problem for problem in problems if context <= self._length(problem) <= self._longest]:
+            raise ValueError(
+                f"{past[0].where}: the prompt has {self._count(past[0])} tokens; the model's context is {context}. "
+                f"A max_prompt_tokens below that leaves out such prompts, of which there are {len(past)}"
+            )
+
+    def _encode(self, problem: Problem, system_prompt: str | None, now: datetime | None) -> "array[int]":
+        """Empty for a prompt that is too long to be worth tokenising."""
+        if not isinstance(problem.prompt, str) and not self.tokenizer.chat_template:
+            raise ValueError(f"{problem.where}: the prompt is a chat, but the model's tokenizer has no chat template")
+        try:
+            prompt = problem.model_input(self.tokenizer, system_prompt)
+            return array("i", encode_prompts([prompt], self.tokenizer, context=self._room, now=now)[0])
+        except FarTooLong:
+            return array("i")
+        except Exception as error:  # a chat template is a program, and may raise anything
+            raise ValueError(f"{problem.where}: the prompt cannot be encoded: {error}") from error
+
+    def _length(self, problem: Problem) -> float:
+        return len(self._ids[problem]) or math.inf
+
+    def _count(self, problem: Problem) -> str:
+        return str(len(self._ids[problem]) or f"far more than {self._room}")
+
+    def fitting(self, problems: list[Problem]) -> list[Problem]:
+        """Those within `max_prompt_tokens`. A warning names the others."""
+        if self._longest == math.inf or not (long := [p for p in problems if self._length(p) > self._longest]):
+            return list(problems)
+        long.sort(key=self._length, reverse=True)
+        named = "; ".join(f"{problem.where} has {self._count(problem)}" for problem in long[:_NAMED_ROWS])
+        fact = f"{len(long)} of {len(problems)} prompts are past max_prompt_tokens = {self._longest}"
+        if len(long) == len(problems):
+            raise ValueError(f"{fact}; the shortest has {self._count(long[-1])} tokens")
+        warnings.warn(f"{fact}, and are left out: {named}", stacklevel=2)
+        return [problem for problem in problems if self._length(problem) <= self._longest]
+
+    def prompt_ids(self, problem: Problem) -> list[int]:
+        return self._ids[problem].tolist()
+
+    def grade(
+        self,
+        problems: list[Problem],
+        texts: list[str],
+        completion_ids: list[list[int]],
+        *,
+        step: int = 0,
+        steps: int = 0,
+    ) -> Grades:
+        """Takes one item per completion. As in TRL, a chat prompt gets a chat completion."""
+        lists: dict[str, list[Any]] = {name: [p.columns.get(name) for p in problems] for name in self._columns}
+        lists["prompts"] = [problem.prompt for problem in problems]
+        lists["completion_ids"] = [list(ids) for ids in completion_ids]
+        lists["completions"] = [
+            text if isinstance(problem.prompt, str) else [{"role": "assistant", "content": text}]
+            for problem, text in zip(problems, texts, strict=True)
+        ]
+
+        def describe(index: int) -> str:
+            text = texts[index]
+            shown = text if len(text) <= 300 else f"{text[:100]} ... {text[-200:]}"
+            return f"{problems[index].where}, completion {shown!r}"
+
+        return self._grader.grade(lists, describe, step, steps)

@@ -1,0 +1,84 @@
+"""The benchmark command, on a tiny model. No figure is judged here."""
+
+import importlib
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+import grpokern
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    return importlib.import_module
+
+
+def run_tables(script, monkeypatch, folder, *arguments):
+    files = ["--json", f"{folder}/b.json", "--plot", f"{folder}/b.svg"]
+    monkeypatch.setattr(sys, "argv", ["run.py", *files, *arguments])
+    return script("run").main(), json.loads((folder / "b.json").read_text())
+
+
+def test_a_table_is_written_and_drawn(script, monkeypatch, tmp_path):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    status, results = run_tables(script, monkeypatch, tmp_path, "train_step --workload tiny --ways eager")
+    assert status == 0
+    assert [row["way"] for row in results["train_step"]["rows"]] == ["grpokern", "HF eager, stock update"]
+    assert "A whole training step" in (tmp_path / "b.svg").read_text()
+
+
+def test_a_table_that_fails_or_hangs_loses_nothing(script, monkeypatch, tmp_path):
+    runner = script("run")
+    monkeypatch.setattr(runner, "HERE", tmp_path)
+    monkeypatch.setattr(runner, "DEVICE", "print('CPU')")
+    start = f"import time; print({runner.READY!r}, flush=True); input(); print({runner.ROW!r} + '{{}}', flush=True); "
+    for name, end in {"ragged": "1 / 0", "sampler": "time.sleep(600)", "scaling": "pass"}.items():
+        (tmp_path / f"{name}.py").write_text(start + end)
+    (tmp_path / "b.json").write_text('{"update": {"status": "earlier"}}')
+    status, results = run_tables(script, monkeypatch, tmp_path, "--timeout", "3", "ragged", "sampler", "scaling")
+    assert status == 1
+    assert [table["status"] for table in results.values()] == [
+        "earlier",
+        "failed with status 1",
+        "stopped after 3 s",
+        "ok",
+    ]
+    assert results["ragged"]["rows"] == results["sampler"]["rows"] == results["scaling"]["rows"] == [{}]
+    assert "ZeroDivisionError" in results["ragged"]["output"][-1]
+
+
+def test_a_terminated_run_keeps_its_rows_and_leaves_no_process(script, monkeypatch, tmp_path):
+    runner = script("run")
+    monkeypatch.setattr(runner, "HERE", tmp_path)
+    monkeypatch.setattr(runner, "DEVICE", "print('CPU')")
+    (tmp_path / "ragged.py").write_text(
+        f"import os, time; print({runner.READY!r}, flush=True); input()\n"
+        f"print({runner.ROW!r} + '{{\"pid\": %d}}' % os.getpid(), flush=True); time.sleep(600)"
+    )
+    monkeypatch.setattr(runner, "describe", lambda row: signal.raise_signal(signal.SIGTERM))
+    status, results = run_tables(script, monkeypatch, tmp_path, "ragged")
+    assert (status, results["ragged"]["status"]) == (1, "interrupted")
+    with pytest.raises(ProcessLookupError):
+        os.kill(results["ragged"]["rows"][0]["pid"], 0)
+
+
+def test_the_ragged_model_draws_its_lengths_and_counts_down(script):
+    model = script("shapes").build("tiny", tie_word_embeddings=False)
+    start = script("ragged").rig(model, cap=128)
+    out = grpokern.generate(model, [[900, start]], n=256, max_new_tokens=128, eos_token_id=1, seed=0)
+    assert all(ids == list(range(ids[0], 0, -1)) for ids in out.completion_ids)
+    lengths = sorted(map(len, out.completion_ids))
+    assert 20 <= lengths[128] <= 30  # 200 / 1024 of the cap
+    assert lengths[0] < 8 < 80 < lengths[-1]
+
+
+def test_the_gain_is_paired_by_problem(script):
+    before, after = dict(enumerate([0, 0, 1, 1, 0] * 20)), dict(enumerate([1, 1, 1, 0, 0] * 20))
+    result = script("gsm8k").paired(before, dict(reversed(after.items())))
+    expected = {"problems": 100, "before": 0.4, "after": 0.6, "gain": 0.2, "low": 0.0526, "high": 0.3474}
+    assert result == pytest.approx(expected, abs=1e-4)

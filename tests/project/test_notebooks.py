@@ -1,0 +1,50 @@
+"""Runs every notebook in a Jupyter kernel, on a tiny model and with no network."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from chat_model import save_chat_model
+
+nbclient = pytest.importorskip("nbclient")
+nbformat = pytest.importorskip("nbformat")
+
+NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
+# What a reader must get to see, besides the absence of errors.
+SHOWN = {
+    "1_quick_start": [r"<caption>8 of 8 rows", r"patched [\d.]+ s: [\d.]+x", r"step 4: \d+% of the answers"],
+    "2_swap_into_trl": ["grpokern: patched GRPOTrainer", r"[\d.]+ s a step", "image/png", r"<caption>4 of 4 rows"],
+}
+
+every_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+
+
+@pytest.fixture(scope="module")
+def model_folder(tmp_path_factory):
+    return save_chat_model(tmp_path_factory.mktemp("model"))
+
+
+@every_notebook
+def test_it_is_stored_clean_and_its_links_hold(path):
+    notebook = nbformat.read(path, as_version=4)
+    nbformat.validate(notebook)
+    for cell in notebook.cells:
+        assert not cell.get("outputs") and cell.get("execution_count") is None
+        if cell.cell_type == "markdown":
+            for link in re.findall(r"\]\((?!https:)([^)#]+)", cell.source):
+                assert (path.parent / link).exists(), link
+
+
+@every_notebook
+def test_it_runs(path, model_folder, tmp_path):
+    notebook = nbformat.read(path, as_version=4)
+    if "trl import" in path.read_text():
+        pytest.importorskip("trl")
+    env = os.environ | {"GRPOKERN_NOTEBOOK_MODEL": model_folder, "HF_HUB_OFFLINE": "1"}
+    nbclient.NotebookClient(notebook).execute(cwd=tmp_path, env=env)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert outputs
+    for pattern in SHOWN.get(path.stem, []):
+        assert re.search(pattern, str(outputs)), pattern

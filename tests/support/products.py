@@ -1,0 +1,57 @@
+"""A random matrix product for the engine, and its check against float64."""
+
+import pytest
+import torch
+
+import _grpokern
+from grpokern._base.device import queue_on
+
+CONCAT, SWIGLU, LOGITS, RESIDUAL = range(4)
+FUSED = 2
+ROUNDING = {torch.float32: 1e-5, torch.bfloat16: 2**-8, torch.float16: 2**-11}
+
+
+class Product:
+    def __init__(self, target, kind, rows, k, widths, biased=(0, 1, 2)):
+        self.target, self.kind, self.rows = target, kind, rows
+        self.x = self.rand(rows, k)
+        absent = [None] * (3 - len(widths))
+        self.weights = [self.rand(n, k, scale=k**-0.5) for n in widths] + absent
+        self.biases = [self.rand(n) if i in biased else None for i, n in enumerate(widths)] + absent
+        self.old = self.rand(rows, widths[0]).float()
+        self.scratch = torch.empty(48 << 20, dtype=torch.uint8, device=target.device)
+        with queue_on(target.device) as self.queue:
+            found = _grpokern.tilings(self.x, self.weights, kind, self.queue)
+        self.tilings = list({tiling[:4]: tiling for tiling in found}.values())  # each tile, with its longest ring
+
+    def rand(self, *shape, scale=1.0):
+        return (scale * torch.randn(shape, device=self.target.device)).to(self.target.dtype)
+
+    def poisoned(self, *shape, dtype=torch.float32):
+        return torch.full(shape, torch.nan, dtype=dtype, device=self.target.device)
+
+    def fused(self):
+        found = [tiling for tiling in self.tilings if tiling[0] == FUSED]
+        if not found:
+            pytest.skip("GPU test skipped: only Hopper's kernel fuses")
+        return found + [(*tiling[:4], 2) for tiling in found[::5]]  # the shortest ring too
+
+    def expected(self, scale=1):
+        pairs = zip(self.weights, self.biases, strict=True)
+        x = scale * self.x.double()
+        products = [x @ w.double().T + (0 if b is None else b.double()) for w, b in pairs if w is not None]
+        if self.kind == RESIDUAL:
+            return self.old + products[0]
+        return torch.nn.functional.silu(products[0]) * products[1] if self.kind == SWIGLU else torch.cat(products, 1)
+
+    def check(self, expected, tiling=None, fusion=None):
+        dtype = torch.float32 if self.kind in (LOGITS, RESIDUAL) else self.target.dtype
+        padded = self.poisoned(self.rows + 1, expected.shape[1], dtype=dtype)
+        out = padded[: self.rows]
+        if self.kind == RESIDUAL:
+            out.copy_(self.old)
+        _grpokern.linear(out, self.x, self.weights, self.biases, self.kind, self.scratch, self.queue, tiling, fusion)
+        tolerance = ROUNDING[dtype] * (5 if self.kind == SWIGLU else 1.1)  # SwiGLU's inputs may be rounded too
+        assert torch.allclose(out.double(), expected, rtol=tolerance, atol=max(2e-5, tolerance / 4)), tiling
+        assert padded[self.rows].isnan().all(), f"{tiling}: a write went past the last row"
+        return out
