@@ -6,19 +6,39 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from _grpokern import UnsupportedError
 
 if _TYPE_CHECKING:
-    from grpokern import grpo, ops, rewards
+    from grpokern import grpo, ops, rewards, training
     from grpokern._patch import patch, unpatch
+    from grpokern._patch.generate import PatchedGenerate
     from grpokern._rollout.generate import generate
-    from grpokern._rollout.result import Rollout
+    from grpokern._rollout.result import Rollout, Stats
+    from grpokern._score.result import Scores
     from grpokern._score.score import score
     from grpokern.ops._cache import KVCache
 
-__all__ = ["KVCache", "Rollout", "UnsupportedError", "generate", "grpo", "ops", "patch", "rewards", "score", "unpatch"]
+__all__ = [
+    "KVCache",
+    "PatchedGenerate",
+    "Rollout",
+    "Scores",
+    "Stats",
+    "UnsupportedError",
+    "generate",
+    "grpo",
+    "ops",
+    "patch",
+    "rewards",
+    "score",
+    "training",
+    "unpatch",
+]
 
 # Loaded at first use, since importing torch takes seconds.
 _HOMES = {
-    "KVCache": "ops",
+    "KVCache": "ops._cache",
     "Rollout": "_rollout.result",
+    "PatchedGenerate": "_patch.generate",
+    "Scores": "_score.result",
+    "Stats": "_rollout.result",
     "generate": "_rollout.generate",
     "patch": "_patch",
     "score": "_score.score",

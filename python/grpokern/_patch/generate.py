@@ -13,6 +13,7 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from _grpokern import UnsupportedError
 from grpokern._base.checks import listed
+from grpokern._base.public import public
 from grpokern._models.decoder import check_positions, find_decoder, inner_model
 from grpokern._models.sharding import agreed, own_method
 from grpokern._rollout import engine
@@ -60,6 +61,7 @@ def reason_kind(reason: str) -> str:
     return "".join(char for char in reason if not char.isdigit())
 
 
+@public("grpokern")
 class PatchedGenerate:
     """Stands in for one model's `generate`. A copy or a pickle of the model gets its own."""
 

@@ -5,9 +5,12 @@ from html import escape
 
 import torch
 
+from grpokern._base.public import public
+
 _SHOWN_ROWS = 64  # in a notebook
 
 
+@public("grpokern")
 @dataclass(frozen=True, kw_only=True)
 class Stats:
     seconds: float
@@ -18,6 +21,7 @@ class Stats:
     kv_cache_bytes: int  # the arena's final size
 
 
+@public("grpokern")
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Rollout:
     """One row per sample, prompt-major."""

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,6 +20,7 @@ from grpokern._score.attention import packed_call
 from grpokern._score.head import linear_head, wrapped_head
 from grpokern._score.layer import is_linear_stock, lean_call
 from grpokern._score.packing import pack, read_rows
+from grpokern._score.result import Scores
 from grpokern.ops._dualkv import Layout
 
 _COLDEST_GRADIENT = 0.01  # below this, fp32 rounding of logits / temperature swamps the gradient
@@ -28,15 +28,6 @@ _head_lock = threading.Lock()
 # Other threads' calls of the model find no targets here. And torch.compile would fix their size if it
 # reached them through the module.
 _this_thread = threading.local()
-
-
-@dataclass(frozen=True)
-class Scores:
-    """Tensors `[rows, longest completion]`, zero past a row's end."""
-
-    logprobs: Tensor
-    entropy: Tensor | None
-    mask: Tensor
 
 
 def check_temperature(temperature: float) -> None:
@@ -153,9 +144,8 @@ def score(
     arrays = packed.tokens, packed.positions, packed.predictors, packed.targets, packed.picks, np.flatnonzero(mask)
     joined = upload(torch.from_numpy(np.concatenate(arrays)), decoder.device)
     # Copies, since a compiled layer would guard on a view's place in its base.
-    tokens, positions, predictors, targets, picks, places = torch.split_with_sizes_copy(
-        joined, [len(x) for x in arrays]
-    )
+    parts: Any = torch.split_with_sizes_copy(joined, [len(x) for x in arrays])  # type: ignore[func-returns-value]
+    tokens, positions, predictors, targets, picks, places = parts
     sharded = is_sharded(model)
     keywords = packed_call(decoder, Layout(packed.lengths, packed.parents))
     lean = {} if sharded else lean_call(decoder, positions)  # FSDP2 casts each layer's inputs itself

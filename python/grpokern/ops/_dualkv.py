@@ -17,6 +17,7 @@ from torch import Tensor
 import _grpokern
 from grpokern._base.checks import MAX_PACKED, at_most
 from grpokern._base.device import queue_of
+from grpokern._base.public import public
 
 
 @dataclass
@@ -44,6 +45,7 @@ def _integers(name: str, values: Iterable[int]) -> list[int]:
         raise TypeError(f"{name} must be a sequence of integers: {error}") from None
 
 
+@public("grpokern.ops")
 class Layout:
     """How packed tokens form trees of segments.
 

@@ -8,6 +8,7 @@ from numbers import Integral, Real
 from typing import Any, get_args
 
 from grpokern._base.checks import MAX_NEW_TOKENS, MAX_ROWS, check_device_name
+from grpokern._base.public import public
 
 # What a setting left at None becomes: on the built-in task, and on any other data.
 DATA_DEFAULTS: dict[str, tuple[Any, Any]] = {
@@ -23,6 +24,7 @@ def _setting(default: Any, meaning: str, *, least: float | None = None) -> Any:
     return field(default=default, metadata={"help": meaning, "least": least})
 
 
+@public("grpokern.training")
 @dataclass(frozen=True, kw_only=True)
 class Config:
     """The settings of `train`. Each is also a flag of `grpokern train`, with `-` for `_`.
