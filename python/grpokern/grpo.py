@@ -22,8 +22,8 @@ from torch import Tensor, nn
 from grpokern import generate, score
 from grpokern._base.device import upload
 from grpokern._data.load import Problem, load_problems
-from grpokern._models.decoder import find_decoder, layers_of
 from grpokern._models.loading import load_tokenizer
+from grpokern._models.update import compile_layers
 from grpokern.rewards._functions import load_reward, needs_answers
 from grpokern.training._batch import Batch, describe, joined, rewarded, sample_record, telling_rows
 from grpokern.training._clock import Clock
@@ -127,7 +127,7 @@ def _prepare(
     tokenizer = load_tokenizer(config.model) if tokenizer is None else tokenizer
     model, reference = make_trainable(load_policy(config, ranks.device) if model is None else model, config)
     if config.compile:
-        _compile_layers(model)
+        compile_layers(model)
     prompting: dict[str, Any] = {"max_prompt_tokens": config.max_prompt_tokens, "system_prompt": config.system_prompt}
     task = Task(tokenizer, reward, problems + held_out, model.config.max_position_embeddings, now=now, **prompting)
 
@@ -287,13 +287,3 @@ def _evaluate(state: _State, step: int) -> dict[str, float]:
     margin = f"± {Z * result['reward_stderr']:.3f} (95%, {result['problems']} problems)"
     ranks.say(f"Held-out reward at step {step}: {result['reward']:.3f} {margin}")
     return batch.with_reward_metrics(result)
-
-
-def _compile_layers(model: Any) -> None:
-    """The layers share one compiled graph, which serves every length."""
-    options: dict[str, Any] = {
-        "emulate_precision_casts": True,  # round where eager layers and a rollout do
-        "triton.mix_order_reduction": False,  # it would compile again when a pass crosses a size threshold
-    }
-    for layer in layers_of(find_decoder(model)):
-        layer.compile(dynamic=True, options=options)

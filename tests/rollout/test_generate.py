@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from transformers import AutoTokenizer
 
 import grpokern
 from chat_model import save_chat_model
@@ -217,3 +218,18 @@ def test_a_model_given_by_name_stops_at_its_tokenizer_s_eos(tmp_path):
     chat, bare = (grpokern.generate(tmp_path / name, [[5, 6]], **options) for name in ("chat", "bare"))
     assert all(bare.truncated) and not all(chat.truncated)
     assert chat.completion_ids == [ids[: ids.index(0) + 1] if 0 in ids else ids for ids in bare.completion_ids]
+
+
+def test_keywords_reach_the_chat_template(tmp_path):
+    tokenizer, chat = AutoTokenizer.from_pretrained(save_chat_model(tmp_path)), [{"role": "user", "content": "Hi"}]
+    tokenizer.chat_template += "{% if enable_thinking is false %} No thinking.{% endif %}"
+
+    def prompt(keywords):
+        out = grpokern.generate(tmp_path, chat, tokenizer=tokenizer, max_new_tokens=1, chat_template_kwargs=keywords)
+        return tokenizer.decode(out.prompt_ids[0])
+
+    assert prompt({"enable_thinking": False}) == prompt(None) + " No thinking."
+    with pytest.raises(ValueError, match="has 'truncation'"):
+        prompt({"truncation": True})
+    with pytest.raises(TypeError, match="must map names to values"):
+        prompt("enable_thinking")

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from grpokern._base.checks import MAX_ROWS, integer, listed
 from grpokern._models.decoder import find_decoder
 from grpokern._models.loading import has_tokenizer, load_model, load_tokenizer
 from grpokern._rollout import engine
-from grpokern._rollout.prompts import as_batch, encode_prompts, is_text
+from grpokern._rollout.prompts import as_batch, check_template_kwargs, encode_prompts, is_text
 from grpokern._rollout.result import Rollout, Stats
 
 
@@ -36,6 +36,7 @@ def generate(
     dtype: torch.dtype | None = None,
     kv_cache_bytes: int | None = None,
     progress: bool | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> Rollout:
     """Samples `n` completions of each prompt, with the log-prob of every token.
 
@@ -50,6 +51,7 @@ def generate(
         dtype: the compute dtype. By default the weights' own, but bfloat16 for float32 weights on a GPU.
         kv_cache_bytes: a cap on the KV cache. By default it grows with the responses.
         progress: None shows a bar for long work, in a terminal or a notebook.
+        chat_template_kwargs: keywords for the chat template, such as `enable_thinking` or `tools`.
     """
     n = integer("n", n, 1, MAX_ROWS)
     sampling = engine.check_sampling(
@@ -58,6 +60,7 @@ def generate(
     if kv_cache_bytes is not None:
         kv_cache_bytes = integer("kv_cache_bytes", kv_cache_bytes, 1, (1 << 63) - 1)
     stops = engine.check_stops(stop)
+    template_kwargs = check_template_kwargs(chat_template_kwargs)
     batch = as_batch(prompts)
     if len(batch) * n > MAX_ROWS:
         raise ValueError(f"n: {len(batch)} prompts x {n} samples is past the limit of {MAX_ROWS} rows")
@@ -75,7 +78,9 @@ def generate(
         eos_source = load_tokenizer(decoder.name_or_path)  # a chat model's config may lack the end of a turn
 
     started = time.perf_counter()
-    prompt_ids = encode_prompts(batch, tokenizer, context=decoder.config.max_position_embeddings)
+    prompt_ids = encode_prompts(
+        batch, tokenizer, context=decoder.config.max_position_embeddings, template_kwargs=template_kwargs
+    )
     vocab = decoder.config.vocab_size
     _check_prompts(prompt_ids, vocab, decoder.config.max_position_embeddings)
     rows = [row for ids in prompt_ids for row in [engine.Prompt(tuple(ids))] * n]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
 from itertools import accumulate, dropwhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
@@ -16,11 +16,28 @@ from grpokern._base.chats import Chat, chat_fault, is_continued, tidied
 from grpokern._base.checks import MAX_PACKED, MAX_ROWS, at_most
 from grpokern._base.texts import check_size
 
+# Keywords of apply_chat_template that would cut, pad or repackage the ids.
+_OURS = ("conversation", "tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict")
 _PIECE = 1 << 16  # characters that are tokenised at once to count the tokens of a long text
 
 
 class FarTooLong(ValueError):
     """A prompt whose first part showed that it does not fit, so that the rest was not tokenised."""
+
+
+class _Template(NamedTuple):
+    now: datetime | None
+    keywords: dict[str, Any]
+
+
+def check_template_kwargs(keywords: Mapping[str, Any] | None) -> dict[str, Any]:
+    if keywords is None:
+        return {}
+    if not isinstance(keywords, Mapping) or not all(isinstance(name, str) for name in keywords):
+        raise TypeError(f"chat_template_kwargs must map names to values, got {keywords!r:.80}")
+    if taken := [name for name in keywords if name in _OURS]:
+        raise ValueError(f"chat_template_kwargs has {taken[0]!r}, which is not the template's to take")
+    return dict(keywords)
 
 
 def as_batch(prompts: Any) -> list[Any]:
@@ -43,11 +60,16 @@ def is_text(prompt: Any) -> bool:
 
 
 def encode_prompts(
-    prompts: Any, tokenizer: PreTrainedTokenizerBase | None, *, context: int = 1 << 20, now: datetime | None = None
+    prompts: Any,
+    tokenizer: PreTrainedTokenizerBase | None,
+    *,
+    context: int = 1 << 20,
+    now: datetime | None = None,
+    template_kwargs: Mapping[str, Any] | None = None,
 ) -> list[list[int]]:
     """`now` pins a chat template's clock. A long text with more than twice `context` tokens raises FarTooLong."""
-    batch = as_batch(prompts)
-    return [_encode(prompt, tokenizer, f"prompts[{index}]", context, now) for index, prompt in enumerate(batch)]
+    batch, template = as_batch(prompts), _Template(now, check_template_kwargs(template_kwargs))
+    return [_encode(prompt, tokenizer, f"prompts[{index}]", context, template) for index, prompt in enumerate(batch)]
 
 
 def _plain(x: Any) -> Any:
@@ -65,7 +87,7 @@ def _with_one_bos(ids: list[int], tokenizer: PreTrainedTokenizerBase) -> list[in
 
 
 def _encode(
-    prompt: Any, tokenizer: PreTrainedTokenizerBase | None, name: str, context: int, now: datetime | None
+    prompt: Any, tokenizer: PreTrainedTokenizerBase | None, name: str, context: int, template: _Template
 ) -> list[int]:
     if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
         raise TypeError(f"{name} must be a string, a chat or a list of token ids, got {type(prompt).__name__}")
@@ -84,10 +106,10 @@ def _encode(
         else:
             if fault := chat_fault(chat := tidied(prompt)):
                 raise ValueError(f"{name} {fault}")
-            chat = _never_printing_none(chat, tokenizer)
+            chat = _never_printing_none(chat, tokenizer, template)
             if is_long:
-                _check_length(_apply_template(chat, tokenizer, now, tokenize=False), tokenizer, name, context)
-            ids = _apply_template(chat, tokenizer, now, tokenize=True)
+                _check_length(_apply_template(chat, tokenizer, template, tokenize=False), tokenizer, name, context)
+            ids = _apply_template(chat, tokenizer, template, tokenize=True)
         ids = _with_one_bos(ids, tokenizer)
     if not ids:
         raise ValueError(f"{name} is empty")
@@ -105,15 +127,13 @@ def _check_length(text: str, tokenizer: PreTrainedTokenizerBase, name: str, cont
         raise FarTooLong(f"{name} has {len(text)} characters, far past a context of {context} tokens")
 
 
-def _apply_template(chat: Chat, tokenizer: PreTrainedTokenizerBase, now: datetime | None, *, tokenize: bool) -> Any:
-    return tokenizer.apply_chat_template(
-        chat,
-        chat_template=None if now is None else _with_clock(tokenizer.get_chat_template(), now),
-        add_generation_prompt=not is_continued(chat),
-        continue_final_message=is_continued(chat),
-        tokenize=tokenize,
-        return_dict=False,
-    )
+def _apply_template(chat: Chat, tokenizer: PreTrainedTokenizerBase, template: _Template, *, tokenize: bool) -> Any:
+    now, keywords = template
+    options = {"add_generation_prompt": not is_continued(chat), "continue_final_message": is_continued(chat)} | keywords
+    if now is not None:
+        source = tokenizer.get_chat_template(keywords.get("chat_template"), keywords.get("tools"))
+        options["chat_template"] = _with_clock(source, now)
+    return tokenizer.apply_chat_template(chat, **options, tokenize=tokenize, return_dict=False)
 
 
 @lru_cache(maxsize=8)
@@ -129,7 +149,7 @@ def _with_clock(template: str, now: datetime) -> str:
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + template
 
 
-def _never_printing_none(chat: Chat, tokenizer: PreTrainedTokenizerBase) -> Chat:
+def _never_printing_none(chat: Chat, tokenizer: PreTrainedTokenizerBase, template: _Template) -> Chat:
     """Beside tool calls, some templates need a null `content`, and others print it or fail on it."""
     if all(message.get("content") is not None for message in chat):
         return chat
@@ -137,7 +157,7 @@ def _never_printing_none(chat: Chat, tokenizer: PreTrainedTokenizerBase) -> Chat
 
     def nones(form: Chat) -> float:
         try:
-            return float(_apply_template(form, tokenizer, None, tokenize=False).count("None"))
+            return float(_apply_template(form, tokenizer, template, tokenize=False).count("None"))
         except Exception:  # a template is a program, and may raise anything
             return math.inf
 

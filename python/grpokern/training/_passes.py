@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from grpokern._base.device import available_bytes, free_bytes
-from grpokern._models.decoder import find_decoder, layers_of
+from grpokern._models.update import pass_bytes
 from grpokern.training._batch import Batch
 from grpokern.training._config import Config
 
@@ -23,7 +23,6 @@ _CPU_TOKENS = 4096  # fixed, so that a run's rounding does not depend on what el
 _FEWEST_TOKENS = 1024  # where the estimate allows fewer, only running out of memory goes lower
 _MOST_TOKENS = 32768  # a larger pass is no faster
 _USABLE = 0.95  # of the available memory; the rest is for the allocator's fragments
-_HEAD_BYTES = 512 << 20  # a chunk of logits
 _DRIVER_BYTES = 256 << 20  # left free for CUDA graphs and NCCL, which can't take memory from torch's cache
 _SHRINK = 0.75
 
@@ -32,7 +31,7 @@ class Passes:
     def __init__(self, model: Any, config: Config) -> None:
         self._model, self._asked = model, config.micro_batch_tokens
         self._ceiling = math.inf  # lowered when memory runs out
-        self._fixed_bytes, self._token_bytes = _cost(find_decoder(model))
+        self._fixed_bytes, self._token_bytes = pass_bytes(model)
 
     def run(self, groups: Sequence[range], batch: Batch, one_pass: Callable[[list[int]], T]) -> list[T]:
         """Calls `one_pass` until it has had every row once. The model must have no gradient yet.
@@ -111,18 +110,3 @@ def even_micro_batches(groups: Sequence[range], batch: Batch, budget: int) -> li
         return cuts
     least = bisect.bisect_left(budgets, True, key=lambda b: len(list(micro_batches(groups, batch, b))) <= len(cuts))
     return list(micro_batches(groups, batch, budgets[least]))
-
-
-def _cost(decoder: Any) -> tuple[int, int]:
-    """The bytes that a pass on a GPU adds whatever its size, and for each of its tokens."""
-    config, layers = decoder.config, layers_of(decoder)
-    hidden, attention = config.hidden_size, layers[0].self_attn
-    heads = (config.num_attention_heads + config.num_key_value_heads) * attention.head_dim
-    # What a layer saves: its norms' fp32 inputs and 16-bit outputs; q, k, v and attention's output; the MLP's four.
-    layer = 12 * hidden + (8 if hasattr(attention, "q_norm") else 4) * heads + 8 * config.intermediate_size
-    kept = len(layers) * 4 * hidden + layer if layers[0].gradient_checkpointing else len(layers) * layer
-    token_bytes = kept + layer  # and as much again for the layer that backward is in
-
-    trained = sum(parameter.numel() for parameter in decoder.parameters() if parameter.requires_grad)
-    # A gradient and autocast's copy of each. The head has no such copy, but a second gradient until that is summed.
-    return 6 * trained + 2 * decoder.lm_head.weight.numel() + _HEAD_BYTES, token_bytes

@@ -1,6 +1,5 @@
 """The model that a run trains, and the frozen one that a KL term compares it with."""
 
-import copy
 import importlib.util
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -9,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
-from grpokern._models.decoder import find_decoder, layers_of
+from grpokern._models.decoder import find_decoder
 from grpokern._models.loading import load_model
+from grpokern._models.update import checkpoint_layers, frozen_copy
 from grpokern.training._config import Config
 
 Reference = Callable[[], AbstractContextManager[Any]]  # gives the starting model, for the length of a `with`
@@ -31,29 +30,16 @@ def load_policy(config: Config, device: torch.device) -> Any:
 
 def make_trainable(model: Any, config: Config) -> tuple[Any, Reference | None]:
     # Evaluation mode turns dropout off, so that the policy which is trained is the one which was sampled.
-    decoder = find_decoder(model.eval())
+    find_decoder(model.eval())
     reference: Reference | None = None
     if config.lora_rank:
         model = _with_lora(model, config)
         reference = partial(_without_lora, model) if config.kl_coef else None
     elif config.kl_coef:
-        reference = partial(nullcontext, _frozen_copy(model))
+        reference = partial(nullcontext, frozen_copy(model))
     if config.gradient_checkpointing:
-        enable = getattr(decoder, "activation_checkpointing_enable", decoder.gradient_checkpointing_enable)  # renamed
-        enable({"use_reentrant": False, "preserve_rng_state": False})
-        decoder.disable_input_require_grads()  # only the reentrant kind needs that
-        for layer in layers_of(decoder):
-            layer.training = True  # HF checkpoints no other layer. Its parts stay in evaluation mode
+        checkpoint_layers(model)
     return model, reference
-
-
-def _frozen_copy(model: Any) -> Any:
-    frozen = copy.deepcopy(model).requires_grad_(False)
-    if model.device.type == "cuda":
-        for module in frozen.model.layers.modules():
-            if isinstance(module, nn.Linear):
-                module.to(torch.bfloat16)  # as autocast would in every pass
-    return frozen
 
 
 def _with_lora(model: Any, config: Config) -> Any:
