@@ -403,10 +403,14 @@ def test_a_projection_that_cannot_be_joined(change):
         torch.testing.assert_close(ours(model, *rows), expected, atol=1e-4, rtol=0)
 
 
-def test_plain_layers_skip_hfs_rope(monkeypatch):
-    model = tiny_model("llama")
-    monkeypatch.delattr("transformers.models.llama.modeling_llama.apply_rotary_pos_emb")
-    assert grpokern.score(model, *ragged()).logprobs.isfinite().all()
+@pytest.mark.parametrize("family", FAMILIES)
+def test_plain_layers_skip_hfs_rope(family):
+    model, rows = tiny_model(family), ragged()
+    with mock.patch(f"{type(model).__module__}.apply_rotary_pos_emb", side_effect=LookupError):
+        actual = ours(model, *rows)
+        with pytest.raises(LookupError):  # HF's own layers do meet the trap
+            stock(model, *rows)
+    torch.testing.assert_close(actual, stock(model, *rows), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("change", [lambda logits: 5 * logits.tanh(), lambda logits: logits.mul_(2)])
