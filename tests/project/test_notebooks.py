@@ -16,6 +16,14 @@ NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 SHOWN = {
     "1_quick_start": [r"<caption>8 of 8 rows", r"patched [\d.]+ s: [\d.]+x", r"step 4: \d+% of the answers"],
     "2_swap_into_trl": ["grpokern: patched GRPOTrainer", r"[\d.]+ s a step", "image/png", r"<caption>4 of 4 rows"],
+    "3_where_the_time_goes": [
+        r"update +[\d,.]+ +\d+%",
+        r"gate_up.* +[\d,.]+ +\d+%",
+        "image/png",
+        r"A step moves (?!0\.0 )[\d.]+ MB, against a minimum of (?!0\.0 )[\d.]+ MB",
+        r" 2 rows: [\d.]+ ms a step, [1-9][\d,]* tokens a second; gate_up is bound by (memory|arithmetic|latency)",
+        r"16 rows: [\d.]+ ms a step, [1-9][\d,]* tokens a second",
+    ],
 }
 
 every_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -45,6 +53,8 @@ def test_it_runs(path, model_folder, tmp_path):
     env = os.environ | {"GRPOKERN_NOTEBOOK_MODEL": model_folder, "HF_HUB_OFFLINE": "1"}
     nbclient.NotebookClient(notebook).execute(cwd=tmp_path, env=env)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert outputs
-    for pattern in SHOWN.get(path.stem, []):
-        assert re.search(pattern, str(outputs)), pattern
+    # `%run` prints a command's traceback or exit status, and lets the cell pass.
+    assert not [output for output in outputs if output.output_type == "error"]
+    shown = "\n".join(output.get("text") or str(output) for output in outputs)
+    for pattern in SHOWN[path.stem]:
+        assert re.search(pattern, shown), pattern
