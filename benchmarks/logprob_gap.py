@@ -19,7 +19,7 @@ from transformers import GenerationConfig
 
 import grpokern
 from grpokern._models.loading import load_model
-from grpokern.grpo import _compile_layers
+from grpokern._models.update import compile_layers
 from harness import record
 from shapes import SHAPES, build
 
@@ -49,7 +49,7 @@ def ours(model: Any, prompts: Tensor, n: int, length: int) -> Sampled:
 
 def compiled(model: Any, prompts: Tensor, n: int, length: int) -> Sampled:
     model = copy.deepcopy(model)
-    _compile_layers(model)
+    compile_layers(model)
     with torch.enable_grad():  # or the compiler would fuse, and so round, unlike in training
         sequences, rollout, training = ours(model, prompts, n, length)
     return Sampled(sequences, rollout, training.detach())

@@ -7,6 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import grpokern
+from grpokern._models.decoder import describe
 from grpokern._models.loading import find_device
 from grpokern._models.weights import read_weights
 from grpokern._perf.costs import Cost, step_costs
@@ -80,4 +81,4 @@ def rollout_of(model: Any, work: Workload) -> partial[grpokern.Rollout]:
 def step_cost(model: Any, work: Workload) -> Cost:
     """Of the mean decode step."""
     lengths, own = [work.prompt_length] * work.prompts, (work.new_tokens + 1) / 2
-    return sum(step_costs(read_weights(model, None), lengths, work.samples, own).values(), Cost())
+    return sum(step_costs(read_weights(describe(model), None), lengths, work.samples, own).values(), Cost())

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 
 import grpokern
+from grpokern._models.update import compile_layers
 from grpokern._score.head import linear_head
-from grpokern.grpo import _compile_layers
 from harness import record, wait_for_turn
 from shapes import build
 from stock import PASS_ROWS, hf_logprobs
@@ -99,7 +99,7 @@ def run(name: str, work: Workload, shape: str, compiled: bool) -> None:
     for rows in work.micro_batches:
         measure(f"{name}, ours, {rows} rows at a time", model, partial(update, rows), peer)
     if compiled:
-        _compile_layers(model)
+        compile_layers(model)
         for rows in work.micro_batches:
             measure(f"{name}, ours compiled, {rows} rows at a time", model, partial(update, rows), peer)
 
@@ -107,7 +107,7 @@ def run(name: str, work: Workload, shape: str, compiled: bool) -> None:
 def compile_ahead(work: Workload, shape: str) -> None:
     """The layers of any depth share their compiled code."""
     model = build(shape, num_hidden_layers=2).to(work.weights).train()
-    _compile_layers(model)
+    compile_layers(model)
     responses = torch.randint(1000, (work.samples, work.response_length)).tolist()
     ours(model, [[1] * work.prompt_length] * work.samples, responses, work.samples)
 

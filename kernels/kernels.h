@@ -46,6 +46,7 @@ static inline size_t gk_dtype_size(gk_dtype dtype) { return dtype == GK_F32 ? 4 
 typedef struct {
     const char *op, *kernel;        /* one of the two is NULL */
     int32_t registers, local_bytes; /* of a thread; -1 for a library's kernels */
+    int64_t prompt_keys; /* with an op: the keys of prompts that the step's attention reads, for each KV head */
 } gk_event;
 
 /* Where one call runs. It belongs to one thread, so back ends share nothing between calls. */
@@ -81,7 +82,8 @@ typedef struct {
     bool wide; /* they are fp32, whatever the op's dtype */
 } gk_values;
 
-/* out = residual / rms(residual) * gain. With `tokens`, the residual is first set to their lines of `table`. */
+/* out = residual / rms(residual) * gain. With `tokens`, the residual is first set to their lines of `table`.
+ * Before the norm it is multiplied by `rescale`, in place. */
 typedef struct {
     void *out;             /* [rows, width] */
     float *residual;       /* [rows, width] */
@@ -89,7 +91,7 @@ typedef struct {
     const int32_t *tokens; /* [rows], or NULL */
     int64_t token_stride;
     gk_values gain; /* [width] */
-    float eps;
+    float eps, rescale;
     int32_t rows, width;
     gk_dtype dtype;
 } gk_norm_params;
@@ -255,6 +257,7 @@ typedef struct {
     float top_p, min_p, repetition_penalty;
     int32_t top_k; /* 0 is off */
     int32_t min_new_tokens, max_new_tokens;
+    float logit_scale; /* the model's, above 0. It joins the temperature, since the penalty commutes with it */
 } gk_sampling;
 
 typedef struct {

@@ -45,7 +45,9 @@ GK_RULE gk_noise gk_noise_of(uint64_t seed, const gk_row *row, uint32_t draw) {
 /* A draw takes the first index at which the running sum is above this. */
 GK_RULE uint64_t gk_share(uint64_t total, uint64_t fraction) { return (uint64_t)((__uint128_t)total * fraction >> 64); }
 
-GK_RULE float gk_inv_temperature(const gk_sampling *s) { return s->temperature > 0 ? 1.0F / s->temperature : 1.0F; }
+GK_RULE float gk_inv_temperature(const gk_sampling *s) {
+    return s->logit_scale / (s->temperature > 0 ? s->temperature : 1.0F);
+}
 
 GK_RULE bool gk_truncates(const gk_sampling *s) {
     return s->temperature > 0 && (s->top_k > 0 || s->top_p < 1 || s->min_p > 0);

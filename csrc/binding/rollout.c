@@ -41,8 +41,8 @@ static void observe(void *user, const gk_event *event) {
     hooks *h = user;
     if (h->raised) return;
     PyGILState_STATE gil = PyGILState_Ensure();
-    PyObject *result =
-        PyObject_CallFunction(h->observer, "zzii", event->op, event->kernel, event->registers, event->local_bytes);
+    PyObject *result = PyObject_CallFunction(h->observer, "zziiL", event->op, event->kernel, event->registers,
+                                             event->local_bytes, (long long)event->prompt_keys);
     h->raised = !result;
     Py_XDECREF(result);
     PyGILState_Release(gil);
@@ -200,4 +200,8 @@ static PyMethodDef functions[] = {
     {0},
 };
 
-int gk_add_rollout(PyObject *module) { return PyModule_AddFunctions(module, functions); }
+int gk_add_rollout(PyObject *module) {
+    bool failed = PyModule_AddIntConstant(module, "HEAD_ROWS", GK_HEAD_ROWS) < 0 ||
+                  PyModule_AddIntConstant(module, "SUM_TILE", GK_SUM_TILE) < 0;
+    return failed ? -1 : PyModule_AddFunctions(module, functions);
+}

@@ -1,12 +1,13 @@
 #include "weights.h"
 
+/* Unpacks a tuple, unless the call has already failed. */
+#define UNPACK(call, ...) (!((call)->failed = (call)->failed || !PyArg_Parse(__VA_ARGS__)))
+
 /* `triple` is (weight, bias, adapter). `n` may be GK_ANY. */
 static gk_matrix matrix_of(gk_call *call, PyObject *triple, const char *name, int64_t n, const gk_projection *in) {
     PyObject *weight, *bias, *adapter;
-    if (call->failed || !triple || !PyArg_Parse(triple, "(OOO)", &weight, &bias, &adapter)) {
-        call->failed = true;
-        return (gk_matrix){0};
-    }
+    call->failed |= !triple;
+    if (!UNPACK(call, triple, "(OOO)", &weight, &bias, &adapter)) return (gk_matrix){0};
     gk_view view = GK_VIEW(call, weight, name, GK_COMPUTE, n, in->k);
     if (!view.data) gk_call_fail(call, PyExc_ValueError, "%s%s is empty", call->prefix, name);
     gk_matrix matrix = {.weight = view.data, .n = (int32_t)view.shape[0]};
@@ -24,10 +25,7 @@ typedef struct {
 static gk_projection projection_of(gk_call *call, PyObject *pair, gk_model *m, int32_t k, const expected *shapes) {
     PyObject *matrices, *lowering;
     gk_projection p = {.k = k};
-    if (call->failed || !PyArg_Parse(pair, "(O!O)", &PyTuple_Type, &matrices, &lowering)) {
-        call->failed = true;
-        return p;
-    }
+    if (!UNPACK(call, pair, "(O!O)", &PyTuple_Type, &matrices, &lowering)) return p;
     gk_view view = GK_VIEW(call, lowering, "lora_A", GK_COMPUTE | GK_OPTIONAL, GK_ANY, k);
     if (view.shape[0] % 8 != 0) gk_call_fail(call, PyExc_ValueError, "%slora_A is not padded", call->prefix);
     p.lowering = (gk_matrix){.weight = view.data, .n = (int32_t)view.shape[0]};
@@ -39,51 +37,87 @@ static gk_projection projection_of(gk_call *call, PyObject *pair, gk_model *m, i
     return p;
 }
 
-/* The first layer sets the MLP's width, and the others must match. */
-static gk_layer read_layer(gk_call *call, PyObject *tensors, gk_model *m, bool first) {
-    PyObject *attention_gain, *qkv, *q_gain, *k_gain, *o, *mlp_gain, *gate_up, *down;
-    int rope;
-    if (!PyArg_ParseTuple(tensors, "OOOOpOOOO", &attention_gain, &qkv, &q_gain, &k_gain, &rope, &o, &mlp_gain, &gate_up,
-                          &down)) {
-        call->failed = true;
-        return (gk_layer){0};
+static float scale_of(gk_call *call, float scale, const char *name) {
+    const gk_module_state *state = PyModule_GetState(call->module);
+    if (!(scale >= 1e-6F && scale <= 1e6F))
+        gk_call_fail(call, state->unsupported_error, "%s%s is not between 1e-6 and 1e6", call->prefix, name);
+    return scale;
+}
+
+/* `pair` is (gain, eps). */
+static gk_norm norm_of(gk_call *call, PyObject *pair, const char *name, int64_t width) {
+    PyObject *gain;
+    gk_norm norm = {0};
+    if (UNPACK(call, pair, "(Of)", &gain, &norm.eps)) norm.gain = GK_GAIN(call, gain, name, 0, width);
+    return norm;
+}
+
+/* `out` takes as many values as the first matrix of `in` gives. */
+static gk_block block_of(gk_call *call, PyObject *tuple, gk_model *m, const expected *ins, const char *out_name) {
+    PyObject *norm, *in, *out;
+    gk_block block = {0};
+    if (!UNPACK(call, tuple, "(OOOf)", &norm, &in, &out, &block.residual_scale)) return block;
+    block.norm = norm_of(call, norm, "norm", m->width);
+    block.in = projection_of(call, in, m, m->width, ins);
+    block.out = projection_of(call, out, m, block.in.matrices[0].n, (expected[]){{out_name, m->width}, {0}});
+    block.residual_scale = scale_of(call, block.residual_scale, "residual scale");
+    return block;
+}
+
+/* The first layer sets the heads, and the others must match. */
+static gk_attention attention_of(gk_call *call, PyObject *tuple, gk_model *m) {
+    PyObject *block, *q_gain, *k_gain, *inv_freq;
+    gk_attention a = {0};
+    int q_heads, kv_heads, head_dim;
+    if (!UNPACK(call, tuple, "(OiiifOOfOf)", &block, &q_heads, &kv_heads, &head_dim, &a.scale, &q_gain, &k_gain,
+                &a.head_eps, &inv_freq, &a.rope_scale)) {
+        return a;
     }
-    int64_t q_width = (int64_t)m->q_heads * m->head_dim, kv_width = (int64_t)m->kv_heads * m->head_dim;
-    gk_layer layer = {.rope = rope};
-    layer.attention_gain = GK_GAIN(call, attention_gain, "input_layernorm", 0, m->width);
-    layer.qkv = projection_of(call, qkv, m, m->width,
-                              (expected[]){{"q_proj", q_width}, {"k_proj", kv_width}, {"v_proj", kv_width}, {0}});
-    layer.q_gain = GK_GAIN(call, q_gain, "q_norm", GK_OPTIONAL, m->head_dim);
-    layer.k_gain = GK_GAIN(call, k_gain, "k_norm", GK_OPTIONAL, m->head_dim);
-    layer.o = projection_of(call, o, m, (int32_t)q_width, (expected[]){{"o_proj", m->width}, {0}});
-    layer.mlp_gain = GK_GAIN(call, mlp_gain, "post_attention_layernorm", 0, m->width);
-    layer.gate_up = projection_of(call, gate_up, m, m->width,
-                                  (expected[]){{"gate_proj", first ? GK_ANY : m->mlp_width}, {"up_proj", GK_ANY}, {0}});
-    m->mlp_width = layer.gate_up.matrices[0].n;
-    layer.down = projection_of(call, down, m, m->mlp_width, (expected[]){{"down_proj", m->width}, {0}});
+    if (q_heads < 1 || kv_heads < 1 || head_dim < 2) gk_call_fail(call, PyExc_ValueError, "model: it has no heads");
+    if (m->head_dim == 0) m->q_heads = q_heads, m->kv_heads = kv_heads, m->head_dim = head_dim;
+    if (q_heads != m->q_heads || kv_heads != m->kv_heads || head_dim != m->head_dim) {
+        const gk_module_state *state = PyModule_GetState(call->module);
+        gk_call_fail(call, state->unsupported_error, "%sheads are not those of layer 0, which is not supported",
+                     call->prefix);
+    }
+    const int64_t q_width = (int64_t)q_heads * head_dim, kv_width = (int64_t)kv_heads * head_dim;
+    const expected ins[] = {{"query matrix", q_width}, {"key matrix", kv_width}, {"value matrix", kv_width}, {0}};
+    a.block = block_of(call, block, m, ins, "output matrix");
+    a.q_gain = GK_GAIN(call, q_gain, "query norm", GK_OPTIONAL, head_dim);
+    a.k_gain = GK_GAIN(call, k_gain, "key norm", GK_OPTIONAL, head_dim);
+    a.inv_freq = GK_VIEW(call, inv_freq, "RoPE table", GK_FLOAT32 | GK_OPTIONAL, head_dim / 2).data;
+    return a;
+}
+
+static gk_layer layer_of(gk_call *call, PyObject *pair, gk_model *m) {
+    PyObject *attention, *mlp;
+    gk_layer layer = {0};
+    if (!UNPACK(call, pair, "(OO)", &attention, &mlp)) return layer;
+    layer.attention = attention_of(call, attention, m);
+    layer.mlp =
+        block_of(call, mlp, m, (expected[]){{"gate matrix", GK_ANY}, {"up matrix", GK_ANY}, {0}}, "down matrix");
+    m->max_mlp_width = (int32_t)gk_max(m->max_mlp_width, layer.mlp.out.k);
     return layer;
 }
 
 void gk_read_model(gk_call *call, PyObject *weights, gk_model *m) {
-    PyObject *embedding, *tensors, *final_gain, *head, *inv_freq;
-    if (call->failed ||
-        !PyArg_ParseTuple(weights, "OO!OOOiiifff", &embedding, &PyTuple_Type, &tensors, &final_gain, &head, &inv_freq,
-                          &m->q_heads, &m->kv_heads, &m->head_dim, &m->eps, &m->rope_scale, &m->attention_scale)) {
-        call->failed = true;
+    PyObject *embedding, *tensors, *final_norm, *head;
+    if (!UNPACK(call, weights, "(OfO!OOf)", &embedding, &m->embedding_scale, &PyTuple_Type, &tensors, &final_norm,
+                &head, &m->logit_scale)) {
         return;
     }
     m->layer_count = (int32_t)PyTuple_Size(tensors);
-    if (m->layer_count < 1 || m->q_heads < 1 || m->kv_heads < 1 || m->head_dim < 2) {
-        gk_call_fail(call, PyExc_ValueError, "model: it has no layers or no heads");
+    if (m->layer_count < 1) {
+        gk_call_fail(call, PyExc_ValueError, "model: it has no layers");
         return;
     }
-    call->prefix = "model: ";
-    gk_view view = GK_VIEW(call, embedding, "embed_tokens", GK_COMPUTE | GK_OR_FLOAT32, GK_ANY, GK_ANY);
+    call->prefix = "model: the ";
+    gk_view view = GK_VIEW(call, embedding, "embedding", GK_COMPUTE | GK_OR_FLOAT32, GK_ANY, GK_ANY);
     m->embedding = gk_values_in(view), m->vocab = (int32_t)view.shape[0], m->width = (int32_t)view.shape[1];
-    m->final_gain = GK_GAIN(call, final_gain, "norm", 0, m->width);
-    m->head = projection_of(call, head, m, m->width, (expected[]){{"lm_head", m->vocab}, {0}});
+    m->final_norm = norm_of(call, final_norm, "final norm", m->width);
+    m->head = projection_of(call, head, m, m->width, (expected[]){{"head", m->vocab}, {0}});
+    m->logit_scale = scale_of(call, m->logit_scale, "scale of the logits");
     m->dtype = call->dtype;
-    m->inv_freq = GK_VIEW(call, inv_freq, "rotary_emb.inv_freq", GK_FLOAT32, m->head_dim / 2).data;
 
     gk_layer *layers = calloc((size_t)m->layer_count, sizeof *layers);
     m->layers = layers;
@@ -92,7 +126,7 @@ void gk_read_model(gk_call *call, PyObject *weights, gk_model *m) {
     call->prefix = prefix;
     for (int32_t i = 0; layers && !call->failed && i < m->layer_count; i++) {
         (void)snprintf(prefix, sizeof prefix, "model: layer %d's ", i);
-        layers[i] = read_layer(call, PyTuple_GetItem(tensors, i), m, i == 0);
+        layers[i] = layer_of(call, PyTuple_GetItem(tensors, i), m);
     }
     call->prefix = "";
 }

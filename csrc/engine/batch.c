@@ -52,6 +52,7 @@ static gk_status add_pages(gk_context *ctx, gk_batch *batch, const gk_sequence *
 static gk_status add_item(gk_context *ctx, gk_batch *batch, gk_attention_item item) {
     item.part = batch->rows.at[item.row].parts;
     for (int32_t row = item.row; row < item.row + item.rows; row++) batch->rows.at[row].parts++;
+    batch->prompt_keys += item.shared_keys;
     GK_PUSH(ctx, batch->items, item);
     return GK_OK;
 }
@@ -94,7 +95,7 @@ gk_status gk_batch_plan(gk_context *ctx, gk_batch *batch, gk_sequence *const *se
     if (most_rows == 0) {
         return gk_fail(ctx, GK_UNSUPPORTED, "more than %d query heads to a KV head are not supported", GK_TILE_QUERIES);
     }
-    batch->rows.count = batch->items.count = batch->pages.count = batch->parts = 0;
+    batch->rows.count = batch->items.count = batch->pages.count = batch->prompt_keys = batch->parts = 0;
 
     const int32_t narrow_rows = (int32_t)gk_max(1, NARROW_QUERIES / (q_heads / kv_heads));
     const int64_t narrow_keys = shared_keys(sequences, count, narrow_rows) * kv_heads / ctx->processors;

@@ -9,7 +9,8 @@ typedef struct {
     GK_ARRAY(gk_row) rows;
     GK_ARRAY(gk_attention_item) items;
     GK_ARRAY(int32_t) pages;
-    int32_t parts; /* of the rows that have more than one */
+    int32_t parts;       /* of the rows that have more than one */
+    int64_t prompt_keys; /* that the items read, for each KV head */
 } gk_batch;
 
 /* The plan holds while the sequences grow within the pages that they have now. Adjacent responses to

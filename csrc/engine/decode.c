@@ -33,6 +33,7 @@ gk_status gk_decoder_init(gk_context *ctx, gk_decoder *d, const gk_model *m, gk_
                                    .vocab = m->vocab,
                                    .eos_count = eos_count,
                                    .sampling = *sampling};
+    d->sample.sampling.logit_scale = m->logit_scale;
     return GK_OK;
 }
 
@@ -120,15 +121,15 @@ static gk_status issue_step(gk_context *ctx, const gk_decoder *d, const gk_step_
                     .tokens = shape->rows,
                     .workspace = gk_memory_at(d->memory, GK_WORKSPACE),
                     .arena = gk_memory_at(d->memory, GK_ARENA),
-                    .page_count = page_count};
+                    .page_count = page_count,
+                    .prompt_keys = d->batch.prompt_keys};
     gk_decode_attention_params attention = {.rows = d->sample.rows,
                                             .items = (gk_attention_item *)plan,
                                             .pages = (int32_t *)(plan + shape->pages_at),
                                             .partials = (float *)(plan + shape->partials_at),
                                             .tickets = d->tickets,
                                             .row_count = shape->rows,
-                                            .item_count = shape->items,
-                                            .scale = d->model->attention_scale};
+                                            .item_count = shape->items};
     return gk_model_decode(ctx, d->model, &pass, attention, d->sample);
 }
 

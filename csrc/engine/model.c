@@ -5,7 +5,6 @@
 #include <string.h>
 
 enum {
-    HEAD_ROWS = 256, /* rows of logits held at once: 156 MB for a vocabulary of 152k */
     /* A pass starts out rounding as the trainer's does: its first products sum in order, and its first norms run whole.
      * After that the two have drifted apart by more than a rounding, and rounding less keeps their log-probs closer. */
     ORDERED_NORMS = 3,
@@ -26,19 +25,19 @@ static int64_t qkv_width(const gk_model *m) { return (int64_t)(m->q_heads + 2 * 
 
 static workspace lay_out(const gk_context *ctx, const gk_model *m, int32_t tokens, bool decode) {
     size_t element = gk_dtype_size(m->dtype), rows = (size_t)tokens;
-    int64_t block = gk_min(tokens, ctx->backend->block_rows), head_rows = decode ? gk_min(tokens, HEAD_ROWS) : 0;
-    int64_t q_width = (int64_t)m->q_heads * m->head_dim, widest = gk_max(gk_max(m->width, m->mlp_width), q_width);
+    int64_t block = gk_min(tokens, ctx->backend->block_rows), head_rows = decode ? gk_min(tokens, GK_HEAD_ROWS) : 0;
+    int64_t q_width = (int64_t)m->q_heads * m->head_dim, widest = gk_max(gk_max(m->width, m->max_mlp_width), q_width);
     workspace w = {0};
     w.residual = gk_carve(&w.bytes, rows * (size_t)m->width * sizeof(float));
     w.hidden = gk_carve(&w.bytes, rows * (size_t)m->width * element);
     w.squares = gk_carve(&w.bytes, decode ? rows * (size_t)(m->width / GK_NARROWEST_TILE + 4) * sizeof(float) : 0);
-    w.linear = gk_carve(&w.bytes, ctx->backend->linear_scratch(block, widest + m->max_rank, m->mlp_width));
+    w.linear = gk_carve(&w.bytes, ctx->backend->linear_scratch(block, widest + m->max_rank, m->max_mlp_width));
     w.low = gk_carve(&w.bytes, (size_t)(block * m->max_rank) * element);
 
     size_t attention_end = w.bytes, mlp_end = w.bytes, head_end = w.bytes;
     w.qkv = gk_carve(&attention_end, rows * (size_t)qkv_width(m) * element);
     w.attended = gk_carve(&attention_end, rows * (size_t)q_width * element);
-    w.mlp = gk_carve(&mlp_end, (size_t)(block * m->mlp_width) * element);
+    w.mlp = gk_carve(&mlp_end, (size_t)(block * m->max_mlp_width) * element);
     w.logits = gk_carve(&head_end, (size_t)(head_rows * m->vocab) * sizeof(float));
     w.tile_sums = gk_carve(&head_end, (size_t)(head_rows * gk_ceil_div(m->vocab, GK_SUM_TILE)) * sizeof(gk_tile_sum));
     w.sampler = gk_carve(&head_end, decode ? ctx->backend->sample_scratch(head_rows, m->vocab) : 0);
@@ -51,8 +50,9 @@ size_t gk_workspace_bytes(const gk_context *ctx, const gk_model *m, int32_t toke
 }
 
 double gk_flops_per_token(const gk_model *m) {
-    return 2.0 * m->layer_count * m->width *
-           ((double)qkv_width(m) + (double)m->q_heads * m->head_dim + 3.0 * m->mlp_width);
+    double columns = (double)m->layer_count * ((double)qkv_width(m) + (double)m->q_heads * m->head_dim);
+    for (int32_t i = 0; i < m->layer_count; i++) columns += 3.0 * m->layers[i].mlp.out.k;
+    return 2 * m->width * columns;
 }
 
 typedef struct {
@@ -63,12 +63,17 @@ typedef struct {
     bool decode;
     int32_t norms;      /* so far */
     gk_squares squares; /* if `hidden` is still to be divided by its RMS */
+    float eps;          /* of that RMS */
+    /* The true residual is this times the stored one. It follows each block's residual_scale, so that a product adds to
+     * the residual as it is. */
+    float unit;
     gk_tuned chosen[REMEMBERED];
     int32_t chosen_count;
 } forward;
 
 static void announce(const forward *f, const char *op) {
-    if (f->decode && f->ctx->observe) f->ctx->observe(f->ctx->user, &(gk_event){.op = op});
+    if (f->decode && f->ctx->observe)
+        f->ctx->observe(f->ctx->user, &(gk_event){.op = op, .prompt_keys = f->pass->prompt_keys});
 }
 
 static char *row_of(const forward *f, size_t offset, int64_t row, int64_t width) {
@@ -114,7 +119,7 @@ static gk_linear_params product_of(forward *f, const gk_projection *projection, 
                           .dtype = f->model->dtype,
                           .in_order =
                               f->norms <= ORDERED_NORMS && (kind == GK_LINEAR_CONCAT || kind == GK_LINEAR_RESIDUAL),
-                          .fusion = {.x_squares = f->squares, .eps = f->model->eps}};
+                          .fusion = {.x_squares = f->squares, .eps = f->eps}};
     memcpy(p.matrices, projection->matrices, sizeof p.matrices);
     p.tiling = tiling_for(f, &p);
     return p;
@@ -134,9 +139,25 @@ static gk_status multiply(forward *f, void *out, const gk_projection *projection
     return f->ctx->backend->linear(f->ctx, &p);
 }
 
+/* A norm, the product that takes its output, and the unit of the residual from there on. */
+typedef struct {
+    gk_norm norm;
+    const gk_projection *projection;
+    gk_linear_kind kind;
+    float unit;
+} consumer;
+
+static consumer start_of(const gk_block *block, gk_linear_kind kind) {
+    return (consumer){block->norm, &block->in, kind, block->residual_scale};
+}
+
+static float eps_of(consumer next) { return next.norm.eps / (next.unit * next.unit); }
+
 /* Norms the residual into `hidden`. The first call starts it from the embedding. */
-static gk_status norm(forward *f, gk_values gain) {
+static gk_status norm(forward *f, consumer next) {
     const bool first = f->norms++ == 0;
+    const float rescale = (first ? f->model->embedding_scale : f->unit) / next.unit;
+    f->unit = next.unit;
     announce(f, first ? "embed" : "norm");
     return f->ctx->backend->norm(f->ctx, &(gk_norm_params){
                                              .out = f->pass->workspace + f->at.hidden,
@@ -144,38 +165,33 @@ static gk_status norm(forward *f, gk_values gain) {
                                              .table = f->model->embedding,
                                              .tokens = first ? f->pass->inputs : NULL,
                                              .token_stride = f->pass->input_stride,
-                                             .gain = gain,
-                                             .eps = f->model->eps,
+                                             .gain = next.norm.gain,
+                                             .eps = eps_of(next),
+                                             .rescale = rescale,
                                              .rows = f->pass->tokens,
                                              .width = f->model->width,
                                              .dtype = f->model->dtype,
                                          });
 }
 
-/* The next norm, and the product that takes its output. */
-typedef struct {
-    gk_values gain;
-    const gk_projection *projection;
-    gk_linear_kind kind;
-} consumer;
-
 /* Whether the products on both sides of a norm can do its work. float16 might overflow before the division. */
 static bool can_share_norm(forward *f, const gk_projection *producer, consumer next) {
     const int32_t rows = f->pass->tokens;
-    return f->decode && f->norms >= WHOLE_NORMS && f->model->dtype == GK_BF16 &&
-           rows <= (next.kind == GK_LINEAR_LOGITS ? HEAD_ROWS : f->ctx->backend->block_rows) &&
+    return f->decode && f->norms >= WHOLE_NORMS && f->model->dtype == GK_BF16 && next.unit == f->unit &&
+           rows <= (next.kind == GK_LINEAR_LOGITS ? GK_HEAD_ROWS : f->ctx->backend->block_rows) &&
            is_fused(product_of(f, producer, rows, GK_LINEAR_RESIDUAL)) &&
            is_fused(product_of(f, next.projection, rows, next.kind));
 }
 
 /* Rows of the product that ends a block. With `shared`, it also does the next norm, but for the division. */
-static gk_status end_block(forward *f, const gk_projection *projection, const void *x, int32_t row, gk_values gain,
+static gk_status end_block(forward *f, const gk_projection *projection, const void *x, int32_t row, consumer next,
                            bool shared) {
     f->squares = (gk_squares){0};
     gk_linear_params p = product_of(f, projection, block_at(f, row), GK_LINEAR_RESIDUAL);
     if (shared) {
         p.fusion.gained = f->pass->workspace + f->at.hidden;
-        p.fusion.gain = gain;
+        p.fusion.gain = next.norm.gain;
+        f->eps = eps_of(next);
         p.fusion.squares = f->squares = (gk_squares){(float *)(f->pass->workspace + f->at.squares),
                                                      (int32_t)gk_ceil_div(f->model->width, p.tiling.columns)};
     }
@@ -185,12 +201,13 @@ static gk_status end_block(forward *f, const gk_projection *projection, const vo
 
 static gk_status before_attention(forward *f, int32_t index, gk_heads *heads) {
     const gk_model *m = f->model;
-    const gk_layer *layer = &m->layers[index];
+    const gk_attention *attention = &m->layers[index].attention;
     int64_t stride = qkv_width(m);
     announce(f, "qkv");
     for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row)) {
-        GK_TRY(multiply(f, row_of(f, f->at.qkv, row, stride), &layer->qkv, row_of(f, f->at.hidden, row, m->width),
-                        product_of(f, &layer->qkv, block_at(f, row), GK_LINEAR_CONCAT)));
+        GK_TRY(multiply(f, row_of(f, f->at.qkv, row, stride), &attention->block.in,
+                        row_of(f, f->at.hidden, row, m->width),
+                        product_of(f, &attention->block.in, block_at(f, row), GK_LINEAR_CONCAT)));
     }
     *heads = (gk_heads){
         .q = row_of(f, f->at.qkv, 0, 0),
@@ -200,11 +217,11 @@ static gk_status before_attention(forward *f, int32_t index, gk_heads *heads) {
         .k_stride = stride,
         .v_stride = stride,
         .cache = f->pass->arena + (size_t)index * (size_t)f->pass->page_count * gk_page_bytes(m),
-        .q_gain = layer->q_gain,
-        .k_gain = layer->k_gain,
-        .inv_freq = layer->rope ? m->inv_freq : NULL,
-        .eps = m->eps,
-        .rope_scale = m->rope_scale,
+        .q_gain = attention->q_gain,
+        .k_gain = attention->k_gain,
+        .inv_freq = attention->inv_freq,
+        .eps = attention->head_eps,
+        .rope_scale = attention->rope_scale,
         .q_heads = m->q_heads,
         .kv_heads = m->kv_heads,
         .head_dim = m->head_dim,
@@ -216,33 +233,35 @@ static gk_status before_attention(forward *f, int32_t index, gk_heads *heads) {
 static gk_status after_attention(forward *f, int32_t index) {
     const gk_model *m = f->model;
     const gk_layer *layer = &m->layers[index];
-    consumer next = {layer->mlp_gain, &layer->gate_up, GK_LINEAR_SWIGLU};
-    bool shared = can_share_norm(f, &layer->o, next);
+    const gk_projection *o = &layer->attention.block.out;
+    consumer next = start_of(&layer->mlp, GK_LINEAR_SWIGLU);
+    bool shared = can_share_norm(f, o, next);
     announce(f, "o");
     for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row)) {
-        GK_TRY(end_block(f, &layer->o, row_of(f, f->at.attended, row, layer->o.k), row, next.gain, shared));
+        GK_TRY(end_block(f, o, row_of(f, f->at.attended, row, o->k), row, next, shared));
     }
-    if (!shared) GK_TRY(norm(f, next.gain));
+    if (!shared) GK_TRY(norm(f, next));
 
-    next = index + 1 < m->layer_count ? (consumer){layer[1].attention_gain, &layer[1].qkv, GK_LINEAR_CONCAT}
-                                      : (consumer){m->final_gain, &m->head, GK_LINEAR_LOGITS};
-    shared = can_share_norm(f, &layer->down, next);
+    next = index + 1 < m->layer_count ? start_of(&layer[1].attention.block, GK_LINEAR_CONCAT)
+                                      : (consumer){m->final_norm, &m->head, GK_LINEAR_LOGITS, f->unit};
+    shared = can_share_norm(f, &layer->mlp.out, next);
     for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row)) {
         char *mlp = f->pass->workspace + f->at.mlp;
         announce(f, "gate_up");
-        GK_TRY(multiply(f, mlp, &layer->gate_up, row_of(f, f->at.hidden, row, m->width),
-                        product_of(f, &layer->gate_up, block_at(f, row), GK_LINEAR_SWIGLU)));
+        GK_TRY(multiply(f, mlp, &layer->mlp.in, row_of(f, f->at.hidden, row, m->width),
+                        product_of(f, &layer->mlp.in, block_at(f, row), GK_LINEAR_SWIGLU)));
         announce(f, "down");
-        GK_TRY(end_block(f, &layer->down, mlp, row, next.gain, shared));
+        GK_TRY(end_block(f, &layer->mlp.out, mlp, row, next, shared));
     }
-    return shared ? GK_OK : norm(f, next.gain);
+    return shared ? GK_OK : norm(f, next);
 }
 
 gk_status gk_model_prefill(gk_context *ctx, const gk_model *m, const gk_pass *pass, gk_rope_store_params store,
                            gk_dualkv_params attention) {
     forward f = {.ctx = ctx, .model = m, .pass = pass, .at = lay_out(ctx, m, pass->tokens, false)};
+    const double layer_flops = gk_flops_per_token(m) / m->layer_count * pass->tokens;
     double queued = 0;
-    GK_TRY(norm(&f, m->layers[0].attention_gain));
+    GK_TRY(norm(&f, start_of(&m->layers[0].attention.block, GK_LINEAR_CONCAT)));
     for (int32_t layer = 0; layer < m->layer_count; layer++) {
         GK_TRY(before_attention(&f, layer, &store.heads));
         GK_TRY(ctx->backend->rope_store(ctx, &store));
@@ -251,10 +270,11 @@ gk_status gk_model_prefill(gk_context *ctx, const gk_model *m, const gk_pass *pa
         attention.k = (gk_strided){store.heads.k, store.heads.k_stride, m->head_dim};
         attention.v = (gk_strided){store.heads.v, store.heads.v_stride, m->head_dim};
         attention.out = (gk_strided){pass->workspace + f.at.attended, (int64_t)m->q_heads * m->head_dim, m->head_dim};
+        attention.scale = m->layers[layer].attention.scale;
         GK_TRY(ctx->backend->dualkv_forward(ctx, &attention));
         GK_TRY(after_attention(&f, layer));
 
-        queued += gk_flops_per_token(m) / m->layer_count * pass->tokens;
+        queued += layer_flops;
         if (queued > GK_FLOPS_PER_LOOK) {
             GK_TRY(ctx->backend->wait(ctx));
             queued = 0;
@@ -268,9 +288,10 @@ gk_status gk_model_decode(gk_context *ctx, const gk_model *m, const gk_pass *pas
                           gk_sample_params sample) {
     forward f = {.ctx = ctx, .model = m, .pass = pass, .at = lay_out(ctx, m, pass->tokens, true), .decode = true};
     attention.out = pass->workspace + f.at.attended;
-    GK_TRY(norm(&f, m->layers[0].attention_gain));
+    GK_TRY(norm(&f, start_of(&m->layers[0].attention.block, GK_LINEAR_CONCAT)));
     for (int32_t layer = 0; layer < m->layer_count; layer++) {
         GK_TRY(before_attention(&f, layer, &attention.heads));
+        attention.scale = m->layers[layer].attention.scale;
         announce(&f, "attention");
         GK_TRY(ctx->backend->decode_attention(ctx, &attention));
         GK_TRY(after_attention(&f, layer));
@@ -280,7 +301,7 @@ gk_status gk_model_decode(gk_context *ctx, const gk_model *m, const gk_pass *pas
     sample.tile_sums = (gk_tile_sum *)(pass->workspace + f.at.tile_sums);
     sample.scratch = pass->workspace + f.at.sampler;
     for (int32_t row = 0; row < pass->tokens; row += sample.row_count) {
-        sample.row_count = (int32_t)gk_min(HEAD_ROWS, block_at(&f, row));
+        sample.row_count = (int32_t)gk_min(GK_HEAD_ROWS, block_at(&f, row));
         gk_linear_params head = product_of(&f, &m->head, sample.row_count, GK_LINEAR_LOGITS);
         sample.summed = is_fused(head);
         head.fusion.tile_sums = sample.summed ? sample.tile_sums : NULL;

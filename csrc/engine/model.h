@@ -1,46 +1,10 @@
-/* A decoder-only transformer's weights, where its owner keeps them, and its forward pass. */
+/* The forward pass of a decoder, from its description. */
 #ifndef GK_MODEL_H
 #define GK_MODEL_H
 
-#include "base.h"
+#include "description.h"
 
-/* Matrices that take the same input. */
-typedef struct {
-    gk_matrix matrices[3];
-    int32_t count, k;
-    gk_matrix lowering; /* [rank, k]: the first matrices of all their adapters, stacked; n is 0 with none */
-} gk_projection;
-
-typedef struct {
-    gk_projection qkv, o, gate_up, down;
-    gk_values attention_gain, mlp_gain;
-    gk_values q_gain, k_gain; /* or NULL */
-    bool rope;
-} gk_layer;
-
-/* The tiling for products of one shape. `n` counts the columns of `out`. */
-typedef struct {
-    int32_t kind, rows, k, n;
-    gk_tiling tiling;
-} gk_tuned;
-
-typedef struct {
-    const gk_layer *layers;
-    gk_values embedding, final_gain;
-    gk_projection head;
-    const float *inv_freq;
-    const gk_tuned *tuned; /* host: what was measured to beat the default */
-    int32_t tuned_count;
-    float eps, rope_scale, attention_scale;
-    int32_t layer_count, vocab, width, mlp_width, q_heads, kv_heads, head_dim;
-    int32_t max_rank;
-    gk_dtype dtype;
-} gk_model;
-
-/* Bytes that one cache page takes in one layer. */
-static inline size_t gk_page_bytes(const gk_model *m) {
-    return (size_t)m->kv_heads * 2 * GK_PAGE * (size_t)m->head_dim * gk_dtype_size(m->dtype);
-}
+enum { GK_HEAD_ROWS = 256 }; /* rows of logits held at once: 156 MB for a vocabulary of 152k */
 
 /* One pass over `tokens` tokens: a prefill chunk, or a decode step. */
 typedef struct {
@@ -50,6 +14,7 @@ typedef struct {
     char *workspace; /* gk_workspace_bytes for these tokens */
     char *arena;     /* [layers, page_count, page] */
     int32_t page_count;
+    int64_t prompt_keys; /* that a decode step's plan reads for each KV head */
 } gk_pass;
 
 size_t gk_workspace_bytes(const gk_context *ctx, const gk_model *m, int32_t tokens, bool decode);

@@ -46,7 +46,6 @@ static gk_status run_planned(chunk *c, const gk_dualkv_plan *plan, int32_t token
                                   .q_heads = m->q_heads,
                                   .kv_heads = m->kv_heads,
                                   .head_dim = m->head_dim,
-                                  .scale = m->attention_scale,
                                   .dtype = m->dtype};
     return gk_model_prefill(ctx, m, &pass, store, attention);
 }

@@ -17,6 +17,8 @@ static void norm_rows(const gk_worker *worker, const void *job, int64_t task) {
         float *residual = p->residual + row * width;
         if (p->tokens)
             gk_read_values(simd, residual, p->table, p->tokens[row * p->token_stride] * width, width, p->dtype);
+        if (p->rescale != 1)
+            for (int64_t i = 0; i < width; i++) residual[i] *= p->rescale;
         float inv_rms = 1 / sqrtf(simd->dot(residual, residual, width) / (float)width + p->eps);
         for (int64_t i = 0; i < width; i++) line[i] = residual[i] * inv_rms * gain[i];
         simd->narrow(gk_at(p->out, row * width, p->dtype), line, width, p->dtype);

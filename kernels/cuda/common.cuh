@@ -156,7 +156,7 @@ gk_status launch(gk_context *ctx, void (*kernel)(Params...), const Launch &shape
     if (ctx->observe && ctx->capturing) {
         cudaFuncAttributes used = {};
         GK_TRY(check(ctx, cudaFuncGetAttributes(&used, kernel), shape.name));
-        const gk_event event = {nullptr, shape.name, used.numRegs, static_cast<int32_t>(used.localSizeBytes)};
+        const gk_event event = {nullptr, shape.name, used.numRegs, static_cast<int32_t>(used.localSizeBytes), 0};
         ctx->observe(ctx->user, &event);
     }
     cudaLaunchAttribute attributes[3] = {};

@@ -27,12 +27,12 @@ template <typename T> __global__ void __launch_bounds__(MOST_THREADS) norm_kerne
         if (i >= p.width) continue;
         if (p.tokens) {
             load8<T>(x, p.table, token * p.width + i);
-            store_floats(p.residual + row + i, x);
         } else {
             load8(x, p.residual + row + i);
         }
 #pragma unroll
-        for (int j = 0; j < 8; j++) squares += x[j] * x[j];
+        for (int j = 0; j < 8; j++) x[j] *= p.rescale, squares += x[j] * x[j];
+        if (p.tokens || p.rescale != 1) store_floats(p.residual + row + i, x);
     }
     float scale = rsqrtf(block_reduce(squares, 0.0F, Sum{}) / static_cast<float>(p.width) + p.eps);
     for (int i = first; i < p.width; i += step) {

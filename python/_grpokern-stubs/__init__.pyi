@@ -152,6 +152,9 @@ class DecodeStep:
         /,
     ) -> None: ...
 
+HEAD_ROWS: int  # rows of logits that a step holds at once
+SUM_TILE: int  # logits that share a partial sum
+
 Lists: TypeAlias = tuple[Tensor, Tensor]  # items laid end to end, and where each list ends
 
 def rollout(
@@ -169,7 +172,7 @@ def rollout(
     cache_fixed: bool,
     allocate: Callable[[int], Tensor | None],
     progress: Callable[[int], object] | None,
-    observer: Callable[[str | None, str | None, int, int], object] | None,
+    observer: Callable[[str | None, str | None, int, int, int], object] | None,
     queue: Queue,
     /,
 ) -> tuple[list[tuple[bytes, bool]], dict[str, int], int]:

@@ -7,11 +7,12 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from grpokern._cli import main
+from grpokern._models.decoder import describe
 from grpokern._models.weights import read_weights
 from grpokern._perf import decode as _profile_decode
 from grpokern._perf import profile
 from grpokern._perf.advice import on_decode, on_step
-from grpokern._perf.costs import step_costs
+from grpokern._perf.costs import Cost, step_costs
 from grpokern._perf.table import as_text
 from grpokern._perf.trace import Launch, Span, busy_seconds, charges, replays
 from grpokern._perf.workload import word_tokenizer
@@ -28,7 +29,7 @@ def test_products_count_every_weight_once_and_the_flops_that_torch_counts(lora):
     if lora:
         peft = pytest.importorskip("peft")
         peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules=["o_proj", "down_proj"]))
-    costs = step_costs(read_weights(model, None), [5, 9], 3, own=1, norms=1)
+    costs = step_costs(read_weights(describe(model), None), [5, 9], 3, own=1, norms=1)
     weights = sum(p[:6].nbytes if "embed_tokens" in name else p.nbytes for name, p in model.named_parameters())
     assert sum(cost.minimum for op, cost in costs.items() if op != "attention") == weights
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
@@ -37,10 +38,16 @@ def test_products_count_every_weight_once_and_the_flops_that_torch_counts(lora):
     assert sum(costs[op].flops for op in PRODUCTS) == counted[torch.ops.aten.mm] + counted[torch.ops.aten.addmm]
 
 
-def test_a_prompt_counts_once_in_the_minimum_and_for_each_reader_in_the_bytes_moved():
-    weights = read_weights(tiny_model("llama"), None)
+def test_a_prompt_counts_once_in_the_minimum_and_for_each_reader_in_the_bytes_moved(monkeypatch):
+    def attention(length):
+        decode = _profile_decode.DecodeProfiler(tiny_model("llama"), [[1] * length], 32, 19).finish()
+        (op,) = [op for op in decode["ops"] if op["name"] == "attention"]
+        return Cost(op["minimum_bytes"], op["moved_bytes"] - op["minimum_bytes"])
+
+    ceilings = {"bytes_per_second": 1, "flops_per_second": 1, "launch_seconds": None}
+    monkeypatch.setattr(_profile_decode, "measure_ceilings", lambda *_: ceilings)
     key = 2 * 2 * 2 * 16 * 4  # layers, K and V, KV heads, head size, bytes
-    bare, short, long = (step_costs(weights, [p], 32, own=10)["attention"] for p in (1, 101, 1001))
+    bare, short, long = map(attention, (1, 101, 1001))
     assert (bare.minimum, short.minimum, long.minimum) == (320 * key, 420 * key, 1320 * key)
     assert short.extra - bare.extra == 31 * 100 * key
     assert long.extra - bare.extra == 1000 * key  # 96 queries make two tiles
@@ -81,9 +88,9 @@ def profiler():
 def hear_of_a_graph(monkeypatch, steps):
     def trace(work, device):
         for op, kernel, registers, local_bytes in LAUNCHES:
-            engine.observer.get()(op, None, 0, 0)
-            engine.observer.get()(None, kernel, *((-1, -1) if registers is None else (registers, local_bytes)))
-        engine.observer.get()("end", None, 0, 0)
+            engine.observer.get()(op, None, 0, 0, 0)
+            engine.observer.get()(None, kernel, *((-1, -1) if registers is None else (registers, local_bytes)), 0)
+        engine.observer.get()("end", None, 0, 0, 0)
         return [span for number in range(steps) for span in replay(number)], []
 
     monkeypatch.setattr(_profile_decode, "trace", trace)

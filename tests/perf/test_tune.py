@@ -7,6 +7,7 @@ import pytest
 import _grpokern
 import grpokern
 from grpokern._cli import main
+from grpokern._models.decoder import describe
 from grpokern._models.weights import read_weights
 from grpokern._perf import tune
 from grpokern._perf.search import search
@@ -76,8 +77,8 @@ def test_bad_flags(capsys, flags, message):
 
 
 def test_the_reference_check_tells_right_from_wrong(backend):
-    weights = read_weights(tiny_model("qwen2", backend), None)
-    product = tune.Product("gate_up", weights.layers[0].gate_up, tune.SWIGLU, 16)
+    weights = read_weights(describe(tiny_model("qwen2", backend)), None)
+    product = tune.Product("gate_up", weights.layers[0].mlp.inputs, tune.SWIGLU, 16)
     assert product.is_right(Tiling(0, 0, 0, 0, 0))
     product.expected[3, 5] += product.expected.std()
     with pytest.warns(UserWarning, match="wrong result"):

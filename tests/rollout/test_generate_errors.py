@@ -119,7 +119,7 @@ def test_a_window_that_is_not_exceeded_is_fine():
 
 def test_weights_of_the_wrong_shape():
     model = changed(lambda _, layer: setattr(layer.self_attn, "o_proj", torch.nn.Linear(5, 96)))
-    with pytest.raises(ValueError, match=r"layer 1's o_proj has shape \[96, 5\], expected \[96, 96\]"):
+    with pytest.raises(ValueError, match=r"layer 1's output matrix has shape \[96, 5\], expected \[96, 96\]"):
         probe(model)
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import grpokern
-from grpokern.grpo import _compile_layers
+from grpokern._models.update import compile_layers
 from models import assert_follows, random_prompts, tiny_model
 
 
@@ -68,7 +68,7 @@ def test_compiled_layers_keep_the_gap_and_one_graph(backend):
     model = tiny_model("qwen2", backend._replace(dtype=torch.float32), hidden_size=896, initializer_range=0.03)
     compiled = copy.deepcopy(model)
     torch.compiler.reset()
-    _compile_layers(compiled)
+    compile_layers(compiled)
 
     def gap_and_gradient(policy, out):
         with torch.autocast("cuda", torch.bfloat16):

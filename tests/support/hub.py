@@ -9,7 +9,7 @@ from torch import nn
 from transformers.integrations import hub_kernels
 from transformers.utils import is_kernels_available
 
-from grpokern._models import hub_kernels as _hub_kernels
+from grpokern._libraries import kernels as _hub_kernels
 
 
 class LigerRMSNorm(nn.Module):

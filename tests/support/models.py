@@ -5,40 +5,41 @@ import copy
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-FAMILIES = ["qwen2", "qwen3", "llama", "mistral", "smollm3"]
 VOCAB = 211
 
-TRAITS = {
-    "qwen2": {"num_attention_heads": 7, "num_key_value_heads": 1, "tie_word_embeddings": True},
-    "qwen3": {"attention_bias": True},
-    "llama": {
-        "attention_bias": True,
-        "mlp_bias": True,
-        "num_attention_heads": 6,
-        "rope_parameters": {
-            "rope_type": "yarn",
-            "rope_theta": 1e4,
-            "factor": 4.0,
-            "original_max_position_embeddings": 2048,
-        },
-    },
-    "mistral": {"num_key_value_heads": 4, "sliding_window": 4096},
-    "smollm3": {"num_hidden_layers": 3, "no_rope_layer_interval": 2},
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 2048}
+SCALES = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.11, "logits_scaling": 1.5}
+DENSE = {"num_local_experts": 0, "mamba_n_heads": 4, "shared_intermediate_size": 120, "position_embedding_type": "rope"}
+
+# A row a family: its head size on a CPU and on a GPU, and settings that bring out what is special about it.
+ROWS = {
+    "qwen2": (
+        8,
+        64,
+        {"hidden_size": 168, "num_attention_heads": 7, "num_key_value_heads": 1, "tie_word_embeddings": True},
+    ),
+    "qwen3": (32, 128, {"attention_bias": True}),
+    "llama": (16, 64, {"attention_bias": True, "mlp_bias": True, "num_attention_heads": 6, "rope_parameters": YARN}),
+    "mistral": (16, 128, {"num_key_value_heads": 4, "sliding_window": 4096}),
+    "smollm3": (64, 64, {"num_hidden_layers": 3, "no_rope_layer_interval": 2}),
+    "granite": (16, 64, SCALES | {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.05}),
+    "granitemoehybrid": (16, 128, SCALES | DENSE | {"tie_word_embeddings": True}),
 }
-CPU_HEAD_DIMS = {"qwen2": 8, "qwen3": 32, "llama": 16, "mistral": 16, "smollm3": 64}
+FAMILIES = list(ROWS)
 
 
 def tiny_model(family, target=None, **config):
     """In eval mode; fp32 on the CPU unless `target` says otherwise. It has no EOS."""
     on_gpu = target is not None and target.device.type == "cuda"
+    cpu_head, gpu_head, traits = ROWS[family]
     settings = {
         "vocab_size": VOCAB,
-        "hidden_size": 168 if family == "qwen2" else 96,
+        "hidden_size": 96,
         "intermediate_size": 136,
         "num_hidden_layers": 2,
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
-        "head_dim": (128 if family in ("qwen3", "mistral") else 64) if on_gpu else CPU_HEAD_DIMS[family],
+        "head_dim": gpu_head if on_gpu else cpu_head,
         "max_position_embeddings": 8192,
         "initializer_range": 0.15,
         "tie_word_embeddings": False,
@@ -46,9 +47,12 @@ def tiny_model(family, target=None, **config):
         "eos_token_id": None,
         "pad_token_id": None,
     }
+    settings |= traits | config
+    if "num_local_experts" in settings:  # a hybrid's layers are Mamba's unless they are named
+        settings.setdefault("layer_types", ["attention"] * settings["num_hidden_layers"])
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(FAMILIES.index(family))
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | TRAITS[family] | config))
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
         with torch.no_grad():
             for name, parameter in model.named_parameters():
                 if parameter.ndim == 1:

@@ -74,7 +74,7 @@ gk_status cublas_gemm(gk_context *ctx, const Gemm &g) {
     GK_TRY(check_cublas(ctx, api.set_stream(handle, stream_of(ctx)), "cublasSetStream"));
     GK_TRY(check_cublas(ctx, api.set_workspace(handle, g.workspace, CUBLAS_WORKSPACE_BYTES), "cublasSetWorkspace"));
 
-    const gk_event event = {nullptr, "cublas", -1, -1};
+    const gk_event event = {nullptr, "cublas", -1, -1, 0};
     if (ctx->observe && ctx->capturing) ctx->observe(ctx->user, &event);
     int status = api.gemm(handle, TRANSPOSED, AS_IS, g.n, g.rows, g.k, &g.alpha, g.weight, type_of(g.dtype), g.k, g.x,
                           type_of(g.dtype), g.k, &g.beta, g.out, type_of(g.out_dtype), g.out_stride, COMPUTE_32F,

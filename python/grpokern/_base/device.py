@@ -7,14 +7,12 @@ import psutil
 import torch
 
 import _grpokern
+from grpokern._libraries.torch import raw_stream
 
 
 def queue_of(device: torch.device) -> tuple[int, int]:
     """The extension's `queue` argument: torch's current stream and its thread count."""
-    if device.type == "cuda":
-        # The public call would make a Stream object each time.
-        return torch._C._cuda_getCurrentRawStream(-1 if device.index is None else device.index), 1
-    return 0, torch.get_num_threads()
+    return (raw_stream(device), 1) if device.type == "cuda" else (0, torch.get_num_threads())
 
 
 @contextmanager

@@ -1,48 +1,112 @@
-"""Finds code that was put into a module, and looks through what libraries put there without changing its maths."""
+"""Finds code that was put into a model, and looks through what libraries put there without changing its maths."""
 
 from functools import partial
 from typing import Any
 
 from torch import nn
+from torch.nn.functional import silu
 
 from _grpokern import UnsupportedError
-from grpokern._models.hub_kernels import kernel_functions, kernel_of
+from grpokern._libraries import accelerate, trl
+from grpokern._libraries.kernels import kernel_functions, kernel_of
+from grpokern._libraries.peft import active_module
+from grpokern._libraries.torch import (
+    all_modules,
+    compiled_module,
+    forward_hooks,
+    has_backward_hooks,
+    is_copy_of,
+    output_hooks,
+    unwrap,
+)
+from grpokern._libraries.transformers import is_inert_hook, is_neftune_hook
+from grpokern._models.description import Description, Layer
 from grpokern._models.sharding import is_sharding_hook
 
 NOISE = "model: NEFTune (neftune_noise_alpha) adds noise to its embeddings in training mode, which is not supported"
-_INERT_HOOKS = ("make_inputs_require_grads", "make_inputs_require_grad", "output_capturing_hook")
+_LIBRARIES = ("torch.nn.modules.", "transformers.models.", "transformers.activations")
+
+
+def check_unmodified(model: Description) -> None:
+    """The engine reads weights and runs no module, so it would skip any code that was put in."""
+    decoder, frame, prefix = model.decoder, model.frame, model.family.prefix
+    if type(decoder).forward.__qualname__ != f"{prefix}ForCausalLM.forward":
+        raise UnsupportedError(f"model: {type(decoder).__name__} has its own forward, which the engine would skip")
+    if decoder.config.hidden_act not in ("silu", "swish"):
+        raise UnsupportedError(f"model: the activation '{decoder.config.hidden_act}' is not supported, only SiLU")
+    check_noiseless(frame.embedding)
+    for module in all_modules(decoder):
+        if found := alteration(module):
+            raise UnsupportedError(f"model: {found.replace('{}', model.name_of(module))}, which the engine would skip")
+
+    check_class(model, frame.embedding, "Embedding", active_module)
+    check_class(model, frame.final_norm.module, f"{prefix}RMSNorm", active_module)
+    for layer in model.layers:
+        for kind, module in layer.containers.items():
+            check_class(model, module, prefix + kind)
+        for norm in layer.norms:
+            check_class(model, norm.module, f"{prefix}RMSNorm", active_module)
+        activation = layer.mlp.activation
+        if activation is not silu and not (isinstance(activation, nn.Module) and type(unwrap(activation)) is nn.SiLU):
+            check_class(model, activation, "SiLUActivation")
+
+
+def check_class(model: Description, module: Any, expected: str, inside: Any = unwrap) -> None:
+    is_module = isinstance(module, nn.Module)
+    kind = own_class(inside(module) if is_module else module, expected)
+    if kind.__name__ != expected or not kind.__module__.startswith(_LIBRARIES):
+        name, found = model.name_of(module) if is_module else "a part", f"{kind.__module__}.{kind.__name__}"
+        raise UnsupportedError(f"model: {name} is a {found}, and the engine only runs a plain {expected} there")
+
+
+def own_class(module: Any, name: str) -> type:
+    """Looks through the subclass that FSDP2 makes when it shards a module of the class `name`."""
+    kind: type = type(module)
+    return kind.__bases__[-1] if kind.__name__ == f"FSDP{name}" else kind
+
+
+def is_plain(layer: Layer, prefix: str) -> bool:
+    """Whether its own code is transformers', with no wrapper or hook that must run. Projections may be anything."""
+    return (
+        all(_is_stock(module, prefix + kind) for kind, module in layer.containers.items())
+        and type(layer.module).__name__ == f"{prefix}DecoderLayer"
+        and "forward" not in vars(layer.module)
+        and all(_is_stock(norm.module, f"{prefix}RMSNorm") for norm in layer.norms)
+        and not any(map(_is_hooked, all_modules(layer.module)[1:]))
+    )
+
+
+def _is_stock(module: Any, name: str) -> bool:
+    forward: Any = getattr(type(module), "forward", None)
+    return getattr(forward, "__qualname__", "") == f"{name}.forward" and forward.__module__.startswith(_LIBRARIES)
+
+
+def _is_hooked(module: Any) -> bool:
+    # Accelerate's hook may move a part's inputs to another device.
+    return bool(alteration(module) or has_backward_hooks(module) or accelerate.has_hook(module))
 
 
 def alteration(module: nn.Module) -> str | None:
     """What makes a call of `module` do more than its class's forward, with {} for the module's name."""
-    attributes = module.__dict__
-    if module._forward_hooks or module._forward_pre_hooks:
-        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
-            inert = getattr(hook, "__name__", "") in _INERT_HOOKS or (_is_neftune(hook) and not module.training)
-            if not (inert or ignores_values(hook)):
-                return "{} has a forward hook"
-    if "forward" in attributes and "_orig_mod" not in module._modules and (found := _other_forward(module)):
+    for hook in forward_hooks(module):
+        if not (is_inert_hook(hook) or (is_neftune_hook(hook) and not module.training) or ignores_values(hook)):
+            return "{} has a forward hook"
+    if "forward" in module.__dict__ and compiled_module(module) is None and (found := _other_forward(module)):
         return found
-    if "_kernel_funcs" in attributes:
-        for function in kernel_functions(module):
-            if found := alteration(function):
-                return found.replace("{}", f"{function.kernel_layer_name} in {{}}")
+    for function in kernel_functions(module):
+        if found := alteration(function):
+            return found.replace("{}", f"{function.kernel_layer_name} in {{}}")
     return None
 
 
 def ignores_values(hook: Any) -> bool:
-    """Whether a forward hook is FSDP2's, or that of TRL's `activation_offloading`."""
-    return is_sharding_hook(hook) or getattr(hook, "__module__", None) == "trl.models.activation_offloading"
+    return is_sharding_hook(hook) or trl.is_offloading_hook(hook)
 
 
 def check_noiseless(embedding: nn.Module) -> None:
     """The size of the noise depends on the length of a row, so packing would change it too."""
-    if embedding.training and any(map(_is_neftune, embedding._forward_hooks.values())):
+    if embedding.training and any(map(is_neftune_hook, output_hooks(embedding))):
         raise UnsupportedError(NOISE)
-
-
-def _is_neftune(hook: Any) -> bool:
-    return getattr(hook, "__name__", "") == "neftune_post_forward_hook"
 
 
 def _other_forward(module: Any) -> str | None:
@@ -52,27 +116,21 @@ def _other_forward(module: Any) -> str | None:
     if forward is None:
         return None
     # Regional compilation makes shallow copies, whose methods may stay bound to the original.
-    if getattr(getattr(forward, "__self__", module), "_parameters", None) is not module._parameters:
+    if not is_copy_of(module, getattr(forward, "__self__", module)):
         return replaced
     while True:
-        function: Any = forward.func if isinstance(forward, partial) else getattr(forward, "__func__", forward)
-        # A wrapper takes on the name and module of what it wraps, but not its globals.
-        source = getattr(function, "__globals__", {}).get("__name__")
-        if source == "accelerate.hooks" and "_hf_hook" in vars(module):
-            if hook := _active_hook(module._hf_hook):
+        function = forward.func if isinstance(forward, partial) else getattr(forward, "__func__", forward)
+        if accelerate.is_hook_wrapper(module, function):
+            if hook := accelerate.active_hook(module):
                 return f"{{}} has Accelerate's {hook}"
-            forward = module._old_forward
+            forward = getattr(module, accelerate.forward_slot(module))
         elif isinstance(forward, partial):
             return replaced
-        elif source == "accelerate.utils.operations":  # mixed precision: this, around autocast
-            forward = function.__wrapped__.model_forward
-        elif source == "torch.amp.autocast_mode":
-            forward = function.__wrapped__
-        elif source == "trl.trainer.utils":  # its fused head passes ordinary calls on
-            cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-            if "original_forward" not in cells:
+        elif (inner := accelerate.beneath_mixed_precision(function)) is not None:
+            forward = inner
+        elif trl.is_fused_head(function):
+            if (forward := trl.beneath_fused_head(function)) is None:
                 return None
-            forward = cells["original_forward"].cell_contents
         else:
             break
     if kernel := kernel_of(module, function):
@@ -81,13 +139,3 @@ def _other_forward(module: Any) -> str | None:
     while own is not None and own is not function:  # the class's may have been wrapped since this was bound
         own = getattr(own, "__wrapped__", None)
     return replaced if own is None else None
-
-
-def _active_hook(hook: Any) -> str | None:
-    """Names a hook of Accelerate's, unless it only moves inputs to where the weights are."""
-    kind = type(hook)
-    if kind.__module__ == "accelerate.hooks" and kind.__name__ == "SequentialHook":
-        return next(filter(None, map(_active_hook, hook.hooks)), None)
-    if kind.__module__ == "accelerate.hooks" and kind.__name__ == "AlignDevicesHook":
-        return "AlignDevicesHook for offloaded weights" if hook.offload else None
-    return kind.__name__

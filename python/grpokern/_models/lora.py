@@ -1,4 +1,4 @@
-"""PEFT's layers as they stand at this moment, read without importing PEFT or changing them."""
+"""Splits a projection into its matrix and its LoRA adapters, and stacks those for the engine."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from _grpokern import UnsupportedError
-from grpokern._models.decoder import check_class, member, unwrap
+from grpokern._libraries.peft import active_module, is_lora_linear, lora_terms
+from grpokern._libraries.torch import member
+from grpokern._models.altered import check_class
+from grpokern._models.description import Description
 
 _RANK_STEP = 8  # elements in the kernels' 16-byte loads
 
@@ -18,7 +21,7 @@ class Adapter(NamedTuple):
     scale: float
 
 
-class Linear(NamedTuple):
+class Split(NamedTuple):
     weight: torch.Tensor
     bias: torch.Tensor | None
     adapters: list[Adapter]
@@ -29,46 +32,28 @@ class Stacked(NamedTuple):
     adapters: Sequence[torch.Tensor | None]  # scaled
 
 
-def active_module(module: Any) -> Any:
-    """The copy that runs, if `modules_to_save` has wrapped this module."""
-    module = unwrap(module)
-    if type(module).__name__ != "ModulesToSaveWrapper":
-        return module
-    names = [] if module.disable_adapters else module.active_adapters
-    if names and all(name in module.modules_to_save for name in names):
-        return unwrap(module.modules_to_save[names[0]])
-    return unwrap(module.original_module)
-
-
-def split_linear(module: Any, name: str) -> Linear:
+def split_linear(model: Description, module: Any) -> Split:
     if type(module) is not torch.nn.Linear:
+        if isinstance(module, torch.nn.Module) and is_lora_linear(active_module(module)):
+            return _split_lora(model, active_module(module))
+        check_class(model, module, "Linear", active_module)
         module = active_module(module)
-        if (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "Linear"):
-            return _split_lora(module, name)
-        check_class(module, "Linear", name)
-    return Linear(member(module, "weight"), member(module, "bias"), [])
+    return Split(member(module, "weight"), member(module, "bias"), [])
 
 
-def _split_lora(module: Any, name: str) -> Linear:
-    weight, bias, adapters = split_linear(member(module, "base_layer"), name)
-    firsts, seconds = member(module, "lora_A")._modules, member(module, "lora_B")._modules
-    # PEFT would unmerge a disabled layer. We never write to the model, so we subtract instead.
-    if module.disable_adapters:
-        sign, names = -1, module.merged_adapters
-    else:
-        sign, names = 1, [] if module.merged else [key for key in module.active_adapters if key in firsts]
-    for key in names:
-        if key in module.lora_variant:
-            variant = type(module.lora_variant[key]).__name__
-            raise UnsupportedError(f"model: {name} uses {variant}, and only plain LoRA is supported")
-        a, b, scale = member(firsts[key], "weight"), member(seconds[key], "weight"), sign * module.scaling[key]
-        adapters.append(Adapter(a, b, scale))
-        if (added := member(seconds[key], "bias")) is not None:
+def _split_lora(model: Description, module: Any) -> Split:
+    base, terms = lora_terms(module)
+    weight, bias, adapters = split_linear(model, base)
+    for a, b, scale, variant in terms:
+        if variant:
+            raise UnsupportedError(f"model: {model.name_of(module)} uses {variant}, and only plain LoRA is supported")
+        adapters.append(Adapter(member(a, "weight"), member(b, "weight"), scale))
+        if (added := member(b, "bias")) is not None:
             bias = scale * added if bias is None else bias + scale * added
-    return Linear(weight, bias, adapters)
+    return Split(weight, bias, adapters)
 
 
-def stack_adapters(groups: Sequence[Sequence[Linear]], dtype: torch.dtype) -> list[Stacked]:
+def stack_adapters(groups: Sequence[Sequence[Split]], dtype: torch.dtype) -> list[Stacked]:
     """For each group of layers that share an input: one A for all their adapters, and for each a B that picks its own.
 
     Groups that are alike are made together, so a model takes a few dozen torch calls and not a few thousand.
@@ -89,7 +74,7 @@ def stack_adapters(groups: Sequence[Sequence[Linear]], dtype: torch.dtype) -> li
     return stacked
 
 
-def _stack_alike(groups: list[Sequence[Linear]], dtype: torch.dtype) -> list[Stacked]:
+def _stack_alike(groups: list[Sequence[Split]], dtype: torch.dtype) -> list[Stacked]:
     firsts = [adapter.a for linear in groups[0] for adapter in linear.adapters]
     rank = -(-sum(len(a) for a in firsts) // _RANK_STEP) * _RANK_STEP
     lowering = firsts[0].new_zeros((len(groups), rank, firsts[0].shape[1]), dtype=dtype)

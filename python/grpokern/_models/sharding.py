@@ -10,25 +10,15 @@ import torch
 from torch import nn
 
 from _grpokern import UnsupportedError
+from grpokern._libraries.torch import FSDP2, all_modules, defined_in, is_flattened_by_fsdp1, own_parameters
+from grpokern._libraries.transformers import is_tensor_parallel
 
-_FSDP2 = "torch.distributed.fsdp._fully_shard"
 _held: WeakSet[nn.Module] = WeakSet()  # FSDP2 units that an enclosing `gathered` will reshard
 
 
 def is_sharding_hook(hook: Any) -> bool:
     """Whether `hook` is one of FSDP2's own, whose work `gathered` does."""
-    return (getattr(hook, "__module__", None) or "").startswith(_FSDP2)
-
-
-def all_modules(model: nn.Module) -> list[nn.Module]:
-    """What `model.modules()` yields, parents first, without the names that take most of its time."""
-    modules, seen = [model], {model}
-    for module in modules:
-        for child in module._modules.values():
-            if child is not None and child not in seen:
-                seen.add(child)
-                modules.append(child)
-    return modules
+    return (getattr(hook, "__module__", None) or "").startswith(FSDP2)
 
 
 def _instances(modules: list[nn.Module], package: str, name: str) -> list[Any]:
@@ -50,12 +40,12 @@ def sharded_units(model: nn.Module) -> list[Any]:
         raise _refuse("FSDP1 (FullyShardedDataParallel)")
     units = _instances(modules, "torch.distributed.fsdp", "FSDPModule")
     for module in modules:
-        if (vars(module).get("_tp_size") or 1) > 1:
+        if is_tensor_parallel(module):
             raise _refuse("tensor parallelism")
-        for parameter in module._parameters.values():
+        for parameter in own_parameters(module).values():
             if hasattr(parameter, "ds_id"):
                 raise _refuse("DeepSpeed ZeRO-3")
-            if hasattr(parameter, "_fsdp_flattened"):
+            if is_flattened_by_fsdp1(parameter):
                 raise _refuse("FSDP1 (FullyShardedDataParallel)")
             if hasattr(parameter, "placements") and not units:
                 raise _refuse("tensor parallelism (DTensor weights)")
@@ -118,8 +108,7 @@ def agreed(model: nn.Module) -> Iterator[None]:
 def own_method(model: nn.Module, name: str) -> Any:
     """The instance's own method `name`, if any, without the wrappers of `register_fsdp_forward_method`."""
     method = wrapped = vars(model).get(name)
-    # The wrapper takes on the name and module of what it wraps, but not its globals.
-    while getattr(method, "__globals__", {}).get("__name__", "").startswith(_FSDP2):
+    while defined_in(method).startswith(FSDP2):
         method = method.__wrapped__  # type: ignore[union-attr]
     is_the_classes = getattr(method, "__func__", None) is getattr(type(model), name, model)
     return None if method is not wrapped and is_the_classes else method

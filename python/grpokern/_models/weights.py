@@ -1,64 +1,76 @@
-"""A live model's tensors, gathered afresh for each rollout so that none can be stale."""
+"""A description with tensors in place of its modules, gathered afresh for each rollout so that none can be stale.
+
+csrc/binding/weights.c reads these tuples by position, into the structs of csrc/engine/description.h.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from _grpokern import UnsupportedError
-from grpokern._models.decoder import (
-    FAMILIES,
-    check_class,
-    check_device,
-    check_tensor,
-    check_unmodified,
-    layers_of,
-    member,
-    unwrap,
-)
-from grpokern._models.lora import Linear, Stacked, active_module, split_linear, stack_adapters
+from grpokern._libraries.peft import active_module
+from grpokern._libraries.torch import copy_each, local_part, member
+from grpokern._models import description
+from grpokern._models.altered import check_unmodified
+from grpokern._models.decoder import check_device
+from grpokern._models.description import Description
+from grpokern._models.lora import Split, Stacked, split_linear, stack_adapters
 
 _COMPUTE_DTYPES = {"cuda": (torch.bfloat16, torch.float16), "cpu": (torch.float32, torch.bfloat16)}
 
 
-# csrc/binding/weights.c reads these four by position.
 class Matrix(NamedTuple):
-    weight: torch.Tensor
-    bias: torch.Tensor | None
-    adapter: torch.Tensor | None
+    weight: Tensor
+    bias: Tensor | None
+    adapter: Tensor | None
 
 
 class Projection(NamedTuple):
     """Matrices with one input x. Each gives x weight^T + (x lowering^T) adapter^T + bias."""
 
     matrices: tuple[Matrix, ...]
-    lowering: torch.Tensor | None
+    lowering: Tensor | None
 
 
-class Layer(NamedTuple):
-    attention_gain: torch.Tensor
-    qkv: Projection
-    q_gain: torch.Tensor | None
-    k_gain: torch.Tensor | None
-    rope: bool
-    o: Projection
-    mlp_gain: torch.Tensor
-    gate_up: Projection
-    down: Projection
+class Norm(NamedTuple):
+    gain: Tensor
+    eps: float
 
 
-class Weights(NamedTuple):
-    embedding: torch.Tensor
-    layers: tuple[Layer, ...]
-    final_gain: torch.Tensor
-    head: Projection
-    inv_freq: torch.Tensor
+class Block(NamedTuple):
+    norm: Norm
+    inputs: Projection
+    output: Projection
+    residual_scale: float
+
+
+class Attention(NamedTuple):
+    block: Block
     q_heads: int
     kv_heads: int
     head_dim: int
-    eps: float
+    scale: float
+    q_gain: Tensor | None
+    k_gain: Tensor | None
+    head_eps: float
+    inv_freq: Tensor | None
     rope_scale: float
-    attention_scale: float
+
+
+class Layer(NamedTuple):
+    attention: Attention
+    mlp: Block
+
+
+class Weights(NamedTuple):
+    embedding: Tensor
+    embedding_scale: float
+    layers: tuple[Layer, ...]
+    final_norm: Norm
+    head: Projection
+    logit_scale: float
 
     @property
     def dtype(self) -> torch.dtype:
@@ -66,51 +78,21 @@ class Weights(NamedTuple):
         return self.head.matrices[0].weight.dtype
 
 
-def read_weights(decoder: Any, dtype: torch.dtype | None) -> Weights:
-    return _read(decoder, dtype, _Reader, None)
+@torch.no_grad()
+def read_weights(model: Description, dtype: torch.dtype | None) -> Weights:
+    return _Reader(model, dtype, None).read()
 
 
-def survey_weights(decoder: Any, dtype: torch.dtype | None, destination: torch.device | None) -> Weights:
+@torch.no_grad()
+def survey_weights(model: Description, destination: torch.device | None) -> Weights:
     """Refuses what `read_weights` would, with no copy and no communication. The result is good for its shapes alone.
 
     `destination` is where a trainer will put the model, if it will.
     """
-    return _read(decoder, dtype, _Surveyor, destination)
+    return _Surveyor(model, None, destination).read()
 
 
-@torch.no_grad()
-def _read(decoder: Any, dtype: torch.dtype | None, kind: "type[_Reader]", destination: torch.device | None) -> Weights:
-    check_unmodified(decoder)
-    body, layers = decoder.model, layers_of(decoder)
-    embedding = active_module(body.embed_tokens)
-    check_class(embedding, "Embedding", "embed_tokens")
-    attention = unwrap(layers[0].self_attn)
-    device = destination or embedding.weight.device
-    check_device(device, "embed_tokens")
-    dtype = _compute_dtype(getattr(attention.q_proj, "weight", embedding.weight), device, dtype)
-    family, eps = FAMILIES[decoder.config.model_type], decoder.config.rms_norm_eps
-    reader = kind(family, None if destination else device, dtype, eps)
-    read = reader.layers(layers)
-    q, k, _ = read[0].qkv.matrices
-    weights = Weights(
-        embedding=reader.values(embedding.weight, "embed_tokens"),
-        layers=read,
-        final_gain=reader.gains({"": body}, "norm")[0],
-        head=reader.projections({"": decoder}, "lm_head")[0],
-        inv_freq=body.rotary_emb.inv_freq.to(reader.device, torch.float32),
-        q_heads=len(q.weight) // attention.head_dim,
-        kv_heads=len(k.weight) // attention.head_dim,
-        head_dim=attention.head_dim,
-        eps=reader.eps,
-        rope_scale=body.rotary_emb.attention_scaling,
-        attention_scale=attention.scaling,
-    )
-    if reader.staged:
-        torch._foreach_copy_(list(reader.staged.values()), [source for source, _ in reader.staged])
-    return weights
-
-
-def _compute_dtype(weight: torch.Tensor, device: torch.device, asked: torch.dtype | None) -> torch.dtype:
+def _compute_dtype(weight: Tensor, device: torch.device, asked: torch.dtype | None) -> torch.dtype:
     choices = _COMPUTE_DTYPES[device.type]
     if asked is None:
         return weight.dtype if weight.dtype in choices else choices[0]
@@ -122,32 +104,104 @@ def _compute_dtype(weight: torch.Tensor, device: torch.device, asked: torch.dtyp
 class _Reader:
     """Passes on tensors that the engine can read where they lie, and stages a copy of the others.
 
-    It reads one part of all the layers at a time. `parents` maps the prefix of a part's name to its parent module.
+    It reads one part of all the layers at a time, so that their adapters are stacked together.
     """
 
-    def __init__(self, family: str, device: torch.device | None, dtype: torch.dtype, eps: float) -> None:
-        self.family, self.device, self.dtype, self.eps = family, device, dtype, eps
+    def __init__(self, model: Description, dtype: torch.dtype | None, destination: torch.device | None) -> None:
+        check_unmodified(model)
+        self.model, self.embedding = model, active_module(model.frame.embedding).weight
+        device = destination or self.embedding.device
+        check_device(device, "its embedding")
+        first = model.layers[0].attention.block.inputs[0].module
+        self.dtype = _compute_dtype(getattr(first, "weight", self.embedding), device, dtype)
+        self.device = None if destination else device
         # By identity, so that a tied head is staged once.
-        self.staged: dict[tuple[torch.Tensor, torch.dtype], torch.Tensor] = {}
+        self.staged: dict[tuple[Tensor, torch.dtype], Tensor] = {}
 
-    def values(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
-        """A gain or an embedding in fp32 stays so, as under a trainer's autocast."""
-        return self.tensor(tensor, name, torch.float32 if tensor.dtype == torch.float32 else self.dtype)
+    def read(self) -> Weights:
+        frame, layers = self.model.frame, self.model.layers
+        mixers = self.blocks([layer.attention.block for layer in layers])
+        mlps = self.blocks([layer.mlp.block for layer in layers])
+        table = None if frame.rope is None else frame.rope.inv_freq.to(self.device, torch.float32)
+        attentions = (
+            self.attention(layer.attention, block, table) for layer, block in zip(layers, mixers, strict=True)
+        )
+        weights = Weights(
+            embedding=self.values(self.embedding, frame.embedding),
+            embedding_scale=frame.embedding_scale,
+            layers=tuple(map(Layer, attentions, mlps)),
+            final_norm=self.norm(frame.final_norm),
+            head=self.projections([(frame.head,)])[0],
+            logit_scale=frame.logit_scale,
+        )
+        if self.staged:
+            copy_each(list(self.staged.values()), [source for source, _ in self.staged])
+        return weights
 
-    def check(self, tensor: torch.Tensor, name: str) -> None:
-        check_tensor(tensor, name)
-        if self.device is not None and tensor.device != self.device:
-            check_device(tensor.device, name)
-            raise UnsupportedError(
-                f"model: {name} is on {tensor.device} and embed_tokens on {self.device}: use one device"
+    def attention(self, attention: description.Attention, block: Block, table: Tensor | None) -> Attention:
+        q, k, _ = block.inputs.matrices
+        q_norm, k_norm, size = attention.q_norm, attention.k_norm, attention.head_dim
+        if q_norm and k_norm and q_norm.eps != k_norm.eps:
+            name = self.model.name_of(k_norm.module)
+            raise UnsupportedError(f"model: {name} has an epsilon other than the queries', which is not supported")
+        either = q_norm or k_norm
+        return Attention(
+            block=block,
+            q_heads=q.weight.shape[0] // size,
+            kv_heads=k.weight.shape[0] // size,
+            head_dim=size,
+            scale=attention.scale,
+            q_gain=self.norm(q_norm).gain if q_norm else None,
+            k_gain=self.norm(k_norm).gain if k_norm else None,
+            head_eps=either.eps if either else 0.0,
+            inv_freq=table if attention.rope else None,
+            rope_scale=self.model.frame.rope.attention_scaling if attention.rope else 1.0,
+        )
+
+    def blocks(self, blocks: list[description.Block]) -> list[Block]:
+        inputs = self.projections([block.inputs for block in blocks])
+        outputs = self.projections([(block.output,) for block in blocks])
+        return [
+            Block(self.norm(block.norm), first, last, block.residual_scale)
+            for block, first, last in zip(blocks, inputs, outputs, strict=True)
+        ]
+
+    def norm(self, norm: description.Norm) -> Norm:
+        return Norm(self.values(member(active_module(norm.module), "weight"), norm.module), norm.eps)
+
+    def projections(self, groups: list[tuple[description.Linear, ...]]) -> list[Projection]:
+        splits = [[self.split(linear) for linear in group] for group in groups]
+        return [
+            Projection(
+                tuple(Matrix(part.weight, part.bias, b) for part, b in zip(parts, adapters, strict=True)), lowering
             )
+            for parts, (lowering, adapters) in zip(splits, self.stack(splits), strict=True)
+        ]
 
-    def stack(self, groups: Sequence[Sequence[Linear]]) -> list[Stacked]:
+    def split(self, linear: description.Linear) -> Split:
+        module = linear.module
+        weight, bias, adapters = split_linear(self.model, module)
+        for a, b, _ in adapters:
+            self.check(a, module)
+            self.check(b, module)
+        bias = None if bias is None else self.tensor(bias, module, self.dtype)
+        whole = Split(self.tensor(weight, module, self.dtype), bias, adapters)
+        return whole if linear.rows is None else self.rows_of(whole, linear.rows)
+
+    def rows_of(self, whole: Split, rows: slice) -> Split:
+        adapters = [adapter._replace(b=adapter.b[rows]) for adapter in whole.adapters]
+        return Split(whole.weight[rows], None if whole.bias is None else whole.bias[rows], adapters)
+
+    def stack(self, groups: Sequence[Sequence[Split]]) -> list[Stacked]:
         return stack_adapters(groups, self.dtype)
 
-    def tensor(self, tensor: torch.Tensor, name: str, dtype: torch.dtype) -> torch.Tensor:
+    def values(self, tensor: Tensor, owner: Any) -> Tensor:
+        """A gain or an embedding in fp32 stays so, as under a trainer's autocast."""
+        return self.tensor(tensor, owner, torch.float32 if tensor.dtype == torch.float32 else self.dtype)
+
+    def tensor(self, tensor: Tensor, owner: Any, dtype: torch.dtype) -> Tensor:
         if type(tensor) is not torch.nn.Parameter or tensor.dtype != dtype or tensor.device != self.device:
-            self.check(tensor, name)
+            self.check(tensor, owner)
         if tensor.dtype == dtype and tensor.is_contiguous() and (tensor.data_ptr() % 16 == 0 or tensor.is_cpu):
             return tensor.detach()  # which keeps the memory, should the parameter's `data` be replaced meanwhile
         copy = self.staged.get((tensor, dtype))
@@ -156,77 +210,31 @@ class _Reader:
             self.staged[tensor, dtype] = copy
         return copy
 
-    def gains(self, parents: dict[str, Any], name: str) -> list[torch.Tensor]:
-        gains = []
-        for prefix, parent in parents.items():
-            norm = active_module(member(parent, name))
-            check_class(norm, f"{self.family}RMSNorm", prefix + name)
-            if norm.variance_epsilon != self.eps:
-                raise UnsupportedError(
-                    f"model: {prefix}{name} has an epsilon other than the config's, which is not supported"
-                )
-            gains.append(self.values(member(norm, "weight"), prefix + name))
-        return gains
-
-    def projections(self, parents: dict[str, Any], *names: str) -> list[Projection]:
-        groups = [
-            [split_linear(member(parent, name), prefix + name) for name in names] for prefix, parent in parents.items()
-        ]
-        for prefix, parts in zip(parents, groups, strict=True):
-            for name, part in zip(names, parts, strict=True):
-                for a, b, _ in part.adapters:
-                    self.check(a, f"{prefix}{name}.lora_A")
-                    self.check(b, f"{prefix}{name}.lora_B")
-        projections = []
-        for prefix, parts, (lowering, adapters) in zip(parents, groups, self.stack(groups), strict=True):
-            matrices = []
-            for name, part, adapter in zip(names, parts, adapters, strict=True):
-                bias = None if part.bias is None else self.tensor(part.bias, prefix + name, self.dtype)
-                matrices.append(Matrix(self.tensor(part.weight, prefix + name, self.dtype), bias, adapter))
-            projections.append(Projection(tuple(matrices), lowering))
-        return projections
-
-    def checked(self, modules: dict[str, Any], kind: str) -> dict[str, Any]:
-        for prefix, module in modules.items():
-            check_class(module, self.family + kind, prefix[:-1])
-        return modules
-
-    def layers(self, modules: list[Any]) -> tuple[Layer, ...]:
-        layers = self.checked({f"layers.{index}.": layer for index, layer in enumerate(modules)}, "DecoderLayer")
-        attentions, mlps = (
-            self.checked({f"{prefix}{name}.": unwrap(member(layer, name)) for prefix, layer in layers.items()}, kind)
-            for name, kind in (("self_attn", "Attention"), ("mlp", "MLP"))
-        )
-        for prefix, mlp in mlps.items():
-            activation = member(mlp, "act_fn")
-            activation = unwrap(activation) if isinstance(activation, torch.nn.Module) else activation
-            if type(activation) is not torch.nn.SiLU and activation is not torch.nn.functional.silu:
-                check_class(activation, "SiLUActivation", prefix + "act_fn")
-        normed, absent = self.family == "Qwen3", [None] * len(layers)
-        fields = (
-            self.gains(layers, "input_layernorm"),
-            self.projections(attentions, "q_proj", "k_proj", "v_proj"),
-            self.gains(attentions, "q_norm") if normed else absent,
-            self.gains(attentions, "k_norm") if normed else absent,
-            [self.family != "SmolLM3" or bool(attention.use_rope) for attention in attentions.values()],
-            self.projections(attentions, "o_proj"),
-            self.gains(layers, "post_attention_layernorm"),
-            self.projections(mlps, "gate_proj", "up_proj"),
-            self.projections(mlps, "down_proj"),
-        )
-        return tuple(map(Layer._make, zip(*fields, strict=True)))
+    def check(self, tensor: Tensor, owner: Any) -> None:
+        """Comes before any address is read."""
+        if type(tensor) not in (Tensor, torch.nn.Parameter) or not tensor.is_floating_point() or tensor.itemsize < 2:
+            name, kind = self.model.name_of(owner), f"{type(tensor).__name__} of {tensor.dtype}"
+            raise UnsupportedError(f"model: {name} is a {kind}. Quantised and sharded weights are not supported")
+        if self.device is not None and tensor.device != self.device:
+            check_device(tensor.device, name := self.model.name_of(owner))
+            raise UnsupportedError(
+                f"model: {name} is on {tensor.device} and the embedding on {self.device}: use one device"
+            )
 
 
 class _Surveyor(_Reader):
     """Makes the reader's checks, and reads no values."""
 
-    def check(self, tensor: Any, name: str) -> None:
-        # Of FSDP2, which a rollout gathers: `sharded_units` refuses the others.
-        super().check(tensor._local_tensor if hasattr(tensor, "placements") else tensor, name)
+    def check(self, tensor: Tensor, owner: Any) -> None:
+        # A shard is FSDP2's, which a rollout gathers: `sharded_units` refuses the others.
+        super().check(local_part(tensor), owner)
 
-    def stack(self, groups: Sequence[Sequence[Linear]]) -> list[Stacked]:
+    def rows_of(self, whole: Split, rows: slice) -> Split:
+        return super().rows_of(whole._replace(adapters=[]), rows)  # slicing a shard would gather it
+
+    def stack(self, groups: Sequence[Sequence[Split]]) -> list[Stacked]:
         return [Stacked(None, [None] * len(group)) for group in groups]
 
-    def tensor(self, tensor: torch.Tensor, name: str, dtype: torch.dtype) -> torch.Tensor:
-        self.check(tensor, name)
+    def tensor(self, tensor: Tensor, owner: Any, dtype: torch.dtype) -> Tensor:
+        self.check(tensor, owner)
         return torch.empty(tensor.shape, dtype=dtype, device="meta")

@@ -13,7 +13,8 @@ from transformers import GenerationConfig
 
 from _grpokern import UnsupportedError
 from grpokern._models.altered import NOISE
-from grpokern._models.decoder import check_device, check_positions, find_decoder, layers_of
+from grpokern._models.decoder import check_device, check_positions, describe
+from grpokern._models.description import Description
 from grpokern._models.sharding import sharded_units
 from grpokern._models.weights import survey_weights
 from grpokern._patch.generate import check_generation
@@ -29,11 +30,11 @@ def why_no_engine(
 ) -> str | None:
     """Why `model.generate` with `config` would be stock, on the device `destination` if the model is to be moved."""
     try:
-        decoder = find_decoder(model)
+        described = describe(model)
         sharded_units(model)
-        check_positions(decoder, check_generation(decoder, config))
-        weights = survey_weights(decoder, None, destination)
-        _check_attention(destination or decoder.device, weights.dtype, weights.head_dim)
+        check_positions(described, check_generation(described.decoder, config))
+        weights = survey_weights(described, destination)
+        _check_attention(described, destination or described.decoder.device, weights.dtype)
     except UnsupportedError as error:
         return str(error)
     return None
@@ -59,12 +60,12 @@ def why_no_scores(trainer: Any) -> str | None:
     try:
         check_temperature(trainer.temperature)
         for model in filter(lambda model: model is not None, (trainer.model, trainer.ref_model)):
-            decoder = find_decoder(model)
-            check_model(decoder, longest or trainer.max_completion_length or 1, training=model is trainer.model)
-            attention_sources(decoder)
-            device = _destination(trainer) or decoder.device
+            described = describe(model)
+            check_model(described, longest or trainer.max_completion_length or 1, training=model is trainer.model)
+            attention_sources(described)
+            device = _destination(trainer) or described.decoder.device
             check_device(device, "it")
-            _check_attention(device, autocast or decoder.dtype, layers_of(decoder)[0].self_attn.head_dim)
+            _check_attention(described, device, autocast or described.decoder.dtype)
     except UnsupportedError as error:
         return str(error)
     return None
@@ -84,11 +85,12 @@ def _destination(trainer: Any) -> torch.device | None:
     return None if trainer.is_model_parallel else torch.device(trainer.accelerator.device)
 
 
-def _check_attention(device: torch.device, dtype: torch.dtype, head_dim: int) -> None:
+def _check_attention(model: Description, device: torch.device, dtype: torch.dtype) -> None:
     """On one token. The back end alone knows its devices, dtypes and head sizes, which are the same for a rollout."""
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        x = torch.zeros(1, 1, head_dim, dtype=dtype, device=device)
-        dualkv_attention(x, x, x, Layout([1], [-1]))
+        for head_dim in {layer.attention.head_dim for layer in model.layers}:
+            x = torch.zeros(1, 1, head_dim, dtype=dtype, device=device)
+            dualkv_attention(x, x, x, Layout([1], [-1]))
 
 
 def calls_generate(trainer: Any) -> bool:

@@ -14,7 +14,7 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 from _grpokern import UnsupportedError
 from grpokern._base.checks import listed
 from grpokern._base.public import public
-from grpokern._models.decoder import check_positions, find_decoder, inner_model
+from grpokern._models.decoder import check_positions, describe, find_decoder, inner_model
 from grpokern._models.sharding import agreed, own_method
 from grpokern._rollout import engine
 
@@ -190,7 +190,7 @@ def _decode(
     with agreed(model):
         penalised = any(map(_penalises_padding, logits_processor))
         rows = _unpad(input_ids, model_kwargs.get("attention_mask"), model.config, penalised)
-        check_positions(find_decoder(model), max(len(row.ids) for row in rows) + longest - 1)
+        check_positions(describe(model), max(len(row.ids) for row in rows) + longest - 1)
     sampling = engine.check_sampling(
         seed=_draw_seed(model.device) if sampled else 0,
         temperature=_given(config.temperature, 1.0) if sampled else 0.0,

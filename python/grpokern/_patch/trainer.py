@@ -12,17 +12,14 @@ from typing import Any
 import torch
 
 from _grpokern import UnsupportedError
+from grpokern._libraries import trl
 from grpokern._models.decoder import find_decoder
 from grpokern._models.sharding import beneath_fsdp, sharded_units
 from grpokern._patch.forecast import calls_generate, why_no_rollouts, why_no_scores
 from grpokern._patch.generate import PatchedGenerate, patch_model, reason_kind, unpatch_model
 from grpokern._patch.trl_groups import Grouper, why_rows_must_stay
-from grpokern._patch.trl_score import ARGUMENTS, Scorer
+from grpokern._patch.trl_score import Scorer
 
-# The update leans on private methods and on what each loss computes, so only releases that were tested get it.
-_OLDEST_TRL, _NEWEST_TRL = (1, 17), (1, 20)
-_TRL_TRAINERS = {("trl.trainer.grpo_trainer", "GRPOTrainer"), ("trl.trainer.rloo_trainer", "RLOOTrainer")}
-_LOGPROBS = "_get_per_token_logps_and_entropies"
 _RECORD = "_grpokern_patch"
 _ROLLOUTS, _PASSES = "the rollouts", "the log-prob passes"
 
@@ -64,10 +61,6 @@ class _Patch:
         return rollouts, passes
 
 
-def _trl_class(trainer: Any) -> type | None:
-    return next((kind for kind in type(trainer).__mro__ if (kind.__module__, kind.__name__) in _TRL_TRAINERS), None)
-
-
 def _changed(trainer: Any, base: type, *names: str) -> str | None:
     """Names the first of these methods that is not TRL's own."""
     for name in names:
@@ -106,20 +99,20 @@ def _why_not_rollouts(trainer: Any, base: type) -> str | None:
     for option in ("use_vllm", "use_transformers_continuous_batching", "use_transformers_paged"):
         if getattr(trainer, option, False):
             return f"{option} does not call model.generate"
-    own = _changed(trainer, base, "_generate", "_generate_single_turn")
+    own = _changed(trainer, base, *trl.GENERATING)
     if getattr(trainer, "rollout_func", None) is not None:
         own = "the trainer has a rollout_func"
     return own and f"{own}, which gets the engine only where it calls model.generate"
 
 
 def _why_not_logprobs(trainer: Any, base: type) -> str | None:
-    version = sys.modules["trl"].__version__
-    if not _OLDEST_TRL <= tuple(int(part) for part in version.split(".")[:2]) <= _NEWEST_TRL:
-        return "TRL {} is outside the tested {}.{} to {}.{}".format(version, *_OLDEST_TRL, *_NEWEST_TRL)
-    if reason := _changed(trainer, base, _LOGPROBS):
+    if version := trl.untested_version():
+        return "TRL {} is outside the tested {}.{} to {}.{}".format(version, *trl.OLDEST, *trl.NEWEST)
+    if reason := _changed(trainer, base, trl.LOGPROBS):
         return reason
-    if tuple(inspect.signature(getattr(trainer, _LOGPROBS)).parameters)[: len(ARGUMENTS)] != ARGUMENTS:
-        return f"this TRL's {_LOGPROBS} takes other arguments"
+    taken = tuple(inspect.signature(getattr(trainer, trl.LOGPROBS)).parameters)
+    if taken[: len(trl.LOGPROBS_ARGUMENTS)] != trl.LOGPROBS_ARGUMENTS:
+        return f"this TRL's {trl.LOGPROBS} takes other arguments"
     if trainer.is_deepspeed_enabled:
         return "DeepSpeed's wrapper is not supported"
     in_fp32 = trainer.accelerator.mixed_precision == "no" and find_decoder(trainer.model).dtype == torch.float32
@@ -151,20 +144,20 @@ def _patch_trl(trainer: Any, base: type, patch: _Patch) -> list[str]:
     news = [] if no_rollouts or refused_rollouts else ["rollouts run on the engine"]
     if no_logprobs:
         return news
-    patch.swap(trainer, _LOGPROBS, Scorer(trainer, lambda error: patch.leave_stock(_PASSES, error)))
+    patch.swap(trainer, trl.LOGPROBS, Scorer(trainer, lambda error: patch.leave_stock(_PASSES, error)))
     if refused_passes:
         return news
     news.append("log-prob passes use DualKV and the fused head")
 
     setting = why_rows_must_stay(trainer)
-    reason = _changed(trainer, base, "training_step", "_prepare_inputs", "compute_loss", "_compute_loss")
+    reason = _changed(trainer, base, "training_step", trl.PREPARE_INPUTS, "compute_loss", trl.COMPUTE_LOSS)
     if not reason and hasattr(base, "get_gamma_weights"):
         reason = _changed(trainer, base, "get_gamma_weights", "get_off_policy_mask")
     if reason or setting:
         return [*news, f"micro-batches stay as TRL cuts them, since {reason or f'{setting} depends on them'}"]
     patch.grouper = Grouper(trainer)
-    patch.swap(trainer, "_prepare_inputs", patch.grouper.prepare_inputs)
-    patch.swap(trainer, "_compute_loss", patch.grouper.compute_loss)
+    patch.swap(trainer, trl.PREPARE_INPUTS, patch.grouper.prepare_inputs)
+    patch.swap(trainer, trl.COMPUTE_LOSS, patch.grouper.compute_loss)
     return [*news, "micro-batches keep a prompt's rows together"]
 
 
@@ -192,13 +185,13 @@ def patch_trainer(trainer: Any, *, strict: bool) -> None:
     if (patch := vars(trainer).get(_RECORD)) is not None:
         if strict and patch.left_stock:
             raise UnsupportedError(next(iter(patch.left_stock.values())))
-        if strict and _trl_class(trainer):
+        if strict and trl.trainer_class(trainer):
             _Patch(strict).foresee(trainer, rollouts_hooked=True, passes_hooked=True)
         patch.strict = strict
         if patch.has_generate:
             _patch_generate(trainer, patch)
         return
-    patch, base = _Patch(strict), _trl_class(trainer)
+    patch, base = _Patch(strict), trl.trainer_class(trainer)
     if reason := _why_not_at_all(trainer):
         patch.leave_stock("the rollouts and log-prob passes" if base else "the calls of model.generate", reason)
         news = []

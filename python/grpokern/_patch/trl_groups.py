@@ -7,7 +7,6 @@ log-probs of the regrouped passes.
 """
 
 import warnings
-from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from grpokern._libraries import trl
 from grpokern._patch.trl_score import Scored, Scorer
 
 Batch = dict[str, Tensor]
@@ -41,7 +41,7 @@ def why_rows_must_stay(trainer: Any) -> str | None:
         return f"loss_type='{trainer.loss_type}'"
     if getattr(trainer, "top_entropy_quantile", 1.0) < 1.0:
         return "top_entropy_quantile"
-    if getattr(trainer, "_entropy_bonus_enabled", False):
+    if trl.has_entropy_bonus(trainer):
         return "the entropy bonus"
     if trainer.aux_loss_enabled:
         return "the router's auxiliary loss"
@@ -88,7 +88,7 @@ class Grouper:
 
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
-        self.stock_prepare, self.stock_loss = trainer._prepare_inputs, trainer._compute_loss
+        self.stock_prepare, self.stock_loss = getattr(trainer, trl.PREPARE_INPUTS), getattr(trainer, trl.COMPUTE_LOSS)
         self.block: _Block | None = None
         # An optimizer step that is under way has an unknown number of micro-batches left.
         self.state: Any = trainer.state if trainer.is_in_train else None
@@ -105,8 +105,8 @@ class Grouper:
             self.state, self.step, self.block = trainer.state, trainer.state.global_step, None
             self.left = trainer.current_gradient_accumulation_steps
         if self.block is None:
-            first = trainer._step % trainer.args.steps_per_generation
-            stock = trainer._buffered_inputs[first : first + max(self.left, 0)]
+            first = trl.next_micro_batch(trainer)
+            stock = trl.micro_batches(trainer)[first : first + max(self.left, 0)]
             if len(stock) > 1 and stock[0] is inputs and self._may_regroup(inputs):
                 self.block = _regroup(first, stock)
         self.left -= 1
@@ -127,8 +127,8 @@ class Grouper:
             reason = "advantages for each token"
         elif (
             own.keys() & {"training_step", "compute_loss"}
-            or (own.get("_prepare_inputs"), own.get("_compute_loss")) != (self.prepare_inputs, self.compute_loss)
-            or not isinstance(self.trainer._get_per_token_logps_and_entropies, Scorer)
+            or (own.get(trl.PREPARE_INPUTS), own.get(trl.COMPUTE_LOSS)) != (self.prepare_inputs, self.compute_loss)
+            or not isinstance(getattr(self.trainer, trl.LOGPROBS), Scorer)
         ):
             reason = "a method that was replaced after patch()"
         if reason and reason not in self.warned:
@@ -140,18 +140,15 @@ class Grouper:
         trainer, block = self.trainer, self.block
         if block is None or inputs is not block.grouped[len(block.scores)]:
             return self.stock_loss(model, inputs)
-        logprobs, entropy, _ = trainer._get_per_token_logps_and_entropies(
+        logprobs, entropy, _ = getattr(trainer, trl.LOGPROBS)(
             model,
             torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], 1),
             torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], 1),
             inputs["completion_ids"].shape[1],
             compute_entropy=True,
         )
-        metrics, trainer._metrics = trainer._metrics, {"train": defaultdict(list)}
-        try:
+        with trl.metrics_dropped(trainer):
             loss = self.stock_loss(Scored(logprobs, entropy), inputs)
-        finally:
-            trainer._metrics = metrics
         block.scores.append((logprobs.detach(), entropy.detach()))
         if len(block.scores) == len(block.grouped):
             self.block = None
@@ -168,6 +165,6 @@ class Grouper:
 
     def hand_over(self) -> None:
         """Lets the stock trainer finish an optimizer step that was begun here, with each row counted once."""
-        block, buffer = self.block, self.trainer._buffered_inputs
+        block, buffer = self.block, trl.micro_batches(self.trainer)
         if block is not None and buffer and buffer[block.first] is block.stock[0]:
             buffer[block.first : block.first + len(block.grouped)] = block.grouped

@@ -10,12 +10,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from _grpokern import UnsupportedError
-from grpokern._models.decoder import check_positions, find_decoder
+from grpokern._libraries import trl
+from grpokern._models.decoder import check_positions, describe
 from grpokern._models.sharding import agreed
 from grpokern._score.packing import Ids
 from grpokern._score.score import score
-
-ARGUMENTS = ("model", "input_ids", "attention_mask", "logits_to_keep", "batch_size", "compute_entropy")
 
 
 class Scored(NamedTuple):
@@ -45,7 +44,7 @@ class Scorer:
     def __init__(self, trainer: Any, fall_back: Callable[[UnsupportedError], None]) -> None:
         self.accelerator = trainer.accelerator
         self.temperature: float = trainer.temperature  # TRL's own head fixes it at construction too
-        self.stock = trainer._get_per_token_logps_and_entropies
+        self.stock = getattr(trainer, trl.LOGPROBS)
         self.signature = inspect.signature(self.stock)
         self.fall_back = fall_back
 
@@ -57,11 +56,11 @@ class Scorer:
         try:
             with agreed(model):
                 for name, value in call.items():
-                    if name not in ARGUMENTS and value is not None and value is not False:
+                    if name not in trl.LOGPROBS_ARGUMENTS and value is not None and value is not False:
                         raise UnsupportedError(f"the log-prob pass was given {name}, which is not supported")
                 prompts, completions = _unpad(call["input_ids"], call["attention_mask"], width)
                 longest = max(len(p) + max(len(c) - 1, 0) for p, c in zip(prompts, completions, strict=True))
-                check_positions(find_decoder(model), longest)
+                check_positions(describe(model), longest)
             step, entropy = call.get("batch_size") or len(prompts), bool(call.get("compute_entropy"))
             parts = [
                 self._score(model, prompts[at : at + step], completions[at : at + step], entropy)

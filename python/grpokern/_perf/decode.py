@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypedDict
 import torch
 
 from grpokern._base.checks import ROWS_AT_ONCE
-from grpokern._models.decoder import find_decoder
-from grpokern._models.weights import read_weights
+from grpokern._models.decoder import describe
+from grpokern._models.weights import read_weights, survey_weights
 from grpokern._perf.costs import Cost, step_costs
 from grpokern._perf.device import Ceilings, energy_of, measure_ceilings, seconds_of
 from grpokern._perf.trace import Launch, busy_seconds, charges, replays, trace
@@ -66,6 +66,7 @@ class _Heard(NamedTuple):
     kernel: str | None
     registers: int
     local_bytes: int
+    prompt_keys: int
 
 
 class _Traced(NamedTuple):
@@ -76,14 +77,15 @@ class _Traced(NamedTuple):
     calls: Counter[str]
     ops: Mapping[str, float]
     kernels: Mapping[str, list[Kernel]]
+    prompt_keys: int  # that the engine's plan reads, for each KV head
 
 
 class DecodeProfiler:
     """Takes the plain timings when it is made. `finish` traces, and gives the result."""
 
     def __init__(self, model: Any, prompts: list[list[int]], n: int, new_tokens: int, **sampling: Any) -> None:
-        self._decoder, self._new_tokens = find_decoder(model), new_tokens
-        device = self._decoder.device
+        self._model, self._new_tokens = describe(model), new_tokens
+        device = self._model.decoder.device
         self._n = min(n, ROWS_AT_ONCE[device.type])
         self._prompts = prompts[: ROWS_AT_ONCE[device.type] // self._n]
         sampling |= {"n": self._n, "max_new_tokens": new_tokens, "eos_token_id": [], "seed": 0, "progress": False}
@@ -96,15 +98,16 @@ class DecodeProfiler:
         self._whole = min(seconds_of(self._rollout, device) for _ in range(repeats))
         self._first = min(seconds_of(partial(self._rollout, max_new_tokens=1), device) for _ in range(repeats))
         self._energy = energy_of(self._rollout, device)
-        self._dtype = read_weights(self._decoder, None).dtype
+        self._dtype = survey_weights(self._model, None).dtype
         self._ceilings = measure_ceilings(device, self._dtype)
 
     def finish(self) -> Decode:
-        device = self._decoder.device
+        device = self._model.decoder.device
         traced = (trace_gpu if device.type == "cuda" else _trace_cpu)(self._rollout, device, self._new_tokens)
         lengths, own = [len(ids) for ids in self._prompts], (self._new_tokens + 1) / 2
         head_sums = device.type == "cuda" and all(kernel["name"] != "tile_sums" for kernel in traced.kernels["sample"])
-        costs = step_costs(read_weights(self._decoder, None), lengths, self._n, own, traced.calls["norm"], head_sums)
+        weights = read_weights(self._model, None)
+        costs = step_costs(weights, lengths, self._n, own, traced.calls["norm"], head_sums, traced.prompt_keys)
         step = (self._whole - self._first) / (self._new_tokens - 1)
         if traced.busy_seconds is None:  # timestamps cost a CPU nothing, and are steadier than a difference
             step = traced.seconds
@@ -136,7 +139,9 @@ def _trace_cpu(rollout: Callable[[], object], _: torch.device, new_tokens: int) 
     for event, following in pairwise(heard):
         if event.op and event.op != "end":
             ops[event.op] += (following.at - event.at) / new_tokens
-    return _Traced((heard[-1].at - heard[0].at) / new_tokens, None, _first_step(heard)[0], ops, {})
+    return _Traced(
+        (heard[-1].at - heard[0].at) / new_tokens, None, _first_step(heard)[0], ops, {}, heard[0].prompt_keys
+    )
 
 
 def trace_gpu(rollout: Callable[[], object], device: torch.device, new_tokens: int) -> _Traced:
@@ -164,7 +169,8 @@ def trace_gpu(rollout: Callable[[], object], device: torch.device, new_tokens: i
         )
     ops = {op: sum(kernel["seconds"] for kernel in listed) for op, listed in kernels.items()}
     start, end = steps[0][0][1].start, steps[-1][-1][1].end
-    return _Traced((end - start) / len(steps), busy_seconds(spans, start, end) / len(steps), calls, ops, kernels)
+    busy = busy_seconds(spans, start, end) / len(steps)
+    return _Traced((end - start) / len(steps), busy, calls, ops, kernels, heard[0].prompt_keys)
 
 
 @contextmanager
@@ -180,7 +186,7 @@ def _listening() -> Iterator[list[_Heard]]:
 def _first_step(heard: list[_Heard]) -> tuple[Counter[str], list[Launch]]:
     """How often each op runs, and the kernels in order. At a fixed batch every step is like it."""
     ops, launches = [], []
-    for _, op, kernel, registers, local_bytes in heard:
+    for _, op, kernel, registers, local_bytes, _ in heard:
         if op == "end":
             break
         if op:

@@ -12,14 +12,13 @@ from transformers import AutoModelForCausalLM
 
 import _grpokern
 from grpokern._base.device import queue_on
-from grpokern._models.decoder import find_decoder
+from grpokern._models.decoder import describe
 from grpokern._models.weights import Matrix, Projection, Weights, read_weights
 from grpokern._perf.search import search
 from grpokern._rollout import engine
 from grpokern._rollout.tuned import Shape, Table, Tiling, as_array
 
 CONCAT, SWIGLU, LOGITS, RESIDUAL = range(4)  # gk_linear_kind
-_HEAD_ROWS = 256  # as in csrc/engine/model.c
 _CONTEXT, _STEPS = 256, 16  # two bursts: the first also captures the graph
 _STREAMED_BYTES = 256 << 20  # of layers in a trial: far more than L2 holds
 _SHORT_VOCABULARY = 256
@@ -75,26 +74,27 @@ def tune(config: Any, most_rows: int, dtype: torch.dtype, device: torch.device) 
 def random_weights(config: Any, dtype: torch.dtype, device: torch.device) -> tuple[Weights, int]:
     """Those of the first few layers, and how many layers there are."""
     with torch.device("meta"):
-        model = find_decoder(AutoModelForCausalLM.from_config(config, dtype=dtype))
-    layer_bytes = sum(parameter.nbytes for parameter in model.model.layers[0].parameters())
-    layers = len(model.model.layers)
-    del model.model.layers[max(5, _STREAMED_BYTES // layer_bytes) :]
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    _, _, frame, layers = describe(model)
+    layer_bytes = sum(parameter.nbytes for parameter in layers[0].module.parameters())
+    del frame.layers[max(5, _STREAMED_BYTES // layer_bytes) :]
     for tensor in model.to_empty(device=device).requires_grad_(False).parameters():
         tensor.normal_(0, tensor.shape[-1] ** -0.5 if tensor.ndim > 1 else 1)
-    model.model.rotary_emb.inv_freq.uniform_()
-    return read_weights(model, dtype), layers
+    for table in model.buffers():
+        table.uniform_()
+    return read_weights(describe(model), dtype), len(layers)
 
 
 def tune_rows(weights: Weights, layers: int, rows: int) -> Result:
     """The layers are timed with a short head, and the head after one layer, so that neither hides the other."""
     layer, short = weights.layers[0], weights.embedding[:_SHORT_VOCABULARY]
     body = [
-        Product("gate_up", layer.gate_up, SWIGLU, rows),
-        Product("down", layer.down, RESIDUAL, rows),
-        Product("qkv", layer.qkv, CONCAT, rows),
-        Product("o", layer.o, RESIDUAL, rows),
+        Product("gate_up", layer.mlp.inputs, SWIGLU, rows),
+        Product("down", layer.mlp.output, RESIDUAL, rows),
+        Product("qkv", layer.attention.block.inputs, CONCAT, rows),
+        Product("o", layer.attention.block.output, RESIDUAL, rows),
     ]
-    head = Product("head", weights.head, LOGITS, min(rows, _HEAD_ROWS))
+    head = Product("head", weights.head, LOGITS, min(rows, _grpokern.HEAD_ROWS))
     headless = weights._replace(embedding=short, head=Projection((Matrix(short, None, None),), None))
     winners = _search(body, headless, rows) | _search([head], weights._replace(layers=(layer,)), rows)
     defaults = {product.shape: product.tilings()[0] for product in [*body, head]}

@@ -18,7 +18,7 @@ from transformers import PreTrainedTokenizerBase
 import _grpokern
 from grpokern._base.checks import MAX_NEW_TOKENS, integer, number
 from grpokern._base.device import available_bytes, queue_on
-from grpokern._models.decoder import check_positions, find_decoder
+from grpokern._models.decoder import check_positions, describe
 from grpokern._models.sharding import gathered
 from grpokern._models.weights import Weights, read_weights
 from grpokern._rollout.spelling import pack, spellings
@@ -28,8 +28,8 @@ from grpokern._rollout.tuned import stored_table
 TINY = 1e-30  # it and its inverse fit in fp32
 _DRAW = np.dtype([("token", np.int32), ("logprob", np.float32)])
 
-# Called with (op, kernel, registers, local bytes) while a decode step is issued: see gk_event in kernels.h.
-Observer = Callable[[str | None, str | None, int, int], object]
+# Called while a decode step is issued, with the fields of kernels.h's gk_event.
+Observer = Callable[[str | None, str | None, int, int, int], object]
 observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 # The number that keys the first row's noise, so that a rank draws its share of one large call's samples.
 first_row: ContextVar[int] = ContextVar("first_row", default=0)
@@ -107,8 +107,9 @@ def run(
     progress: bool | None = False,
 ) -> tuple[list[Sample], dict[str, int]]:
     """One sample for each row. Equal prompts share their pages, wherever they stand."""
-    counts, decoder = Counter(rows), find_decoder(model)
-    check_positions(decoder, max(len(prompt.ids) for prompt in counts) + sampling.max_new_tokens - 1)
+    counts, described = Counter(rows), describe(model)
+    decoder = described.decoder
+    check_positions(described, max(len(prompt.ids) for prompt in counts) + sampling.max_new_tokens - 1)
     if (total := sum(len(prompt.padding) + len(prompt.ids) for prompt in counts)) >= 1 << 31:
         raise ValueError(f"prompts: the distinct ones have {total} tokens, past the limit of {(1 << 31) - 1}")
     with (
@@ -116,7 +117,7 @@ def run(
         held_in_place(decoder) if decoder.device.type == "cpu" else nullcontext(),
         _progress_bar(len(rows) * sampling.max_new_tokens, progress) as report,
     ):
-        weights = read_weights(decoder, dtype)
+        weights = read_weights(described, dtype)
         tuned = stored_table(weights.embedding.device)
         samples, counters, _ = call(weights, tuned, counts, sampling, endings, kv_cache_bytes, report)
     place = dict(zip(counts, accumulate(counts.values(), initial=0), strict=False))

@@ -140,7 +140,7 @@ def _apply_template(chat: Chat, tokenizer: PreTrainedTokenizerBase, template: _T
 def _with_clock(template: str, now: datetime) -> str:
     """A macro hides transformers' `strftime_now`, since newer versions pass no function on to a template.
 
-    `date_string` is left alone: Llama 3.2 sets it from `strftime_now`, and Llama 3.1 to a fixed day.
+    `date_string` is left alone: a template sets it either from `strftime_now` or to a fixed day.
     """
     if "strftime_now" not in template:
         return template

@@ -9,14 +9,13 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
-from typing import Any
 
 import torch
-import torch.storage
 from torch import nn
 
-_moves: dict[int, Any] = torch.storage._share_memory_map
-_changed = threading.Condition(torch.storage._share_memory_lock)
+from grpokern._libraries.torch import storage_key, storage_moves, storage_moves_lock
+
+_changed = threading.Condition(storage_moves_lock)
 
 
 class _Hold:
@@ -46,7 +45,7 @@ def held_in_place(model: nn.Module) -> Iterator[None]:
 def _acquire(storage: torch.UntypedStorage) -> _Hold:
     while True:
         with _changed:
-            entry = _moves.setdefault(storage._cdata, _Hold(storage))
+            entry = storage_moves.setdefault(storage_key(storage), _Hold(storage))
             if isinstance(entry, _Hold):
                 entry.readers += 1
                 return entry
@@ -58,14 +57,14 @@ def _release(hold: _Hold) -> None:
     with _changed:
         hold.readers -= 1
         if not hold.readers:
-            del _moves[hold.storage._cdata]
+            del storage_moves[storage_key(hold.storage)]
             _changed.notify_all()
 
 
 def _forget_holds() -> None:
     """The rollouts of other threads don't go on in a forked child."""
-    for key in [key for key, entry in _moves.items() if isinstance(entry, _Hold)]:
-        del _moves[key]
+    for key in [key for key, entry in storage_moves.items() if isinstance(entry, _Hold)]:
+        del storage_moves[key]
 
 
 os.register_at_fork(after_in_child=_forget_holds)

@@ -5,7 +5,6 @@ checkpointing replays a layer with its keywords, so backward takes the path that
 ran in between. Calls with no layout get the implementation that the model was configured with.
 """
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from _grpokern import UnsupportedError
-from grpokern._models.decoder import layers_of, unwrap
+from grpokern._libraries.torch import unwrap
+from grpokern._libraries.transformers import REGISTRY, share_registrations, source_of
+from grpokern._models.description import Description
 from grpokern.ops._dualkv import Layout, dualkv_attention
 
 
@@ -32,7 +33,7 @@ class _Router(AttentionInterface):
     def __init__(self, stock: AttentionInterface) -> None:
         super().__init__()
         self.stock = stock
-        self._local_mapping = stock._local_mapping
+        share_registrations(self, stock)
 
     def get_interface(self, attn_implementation: str, default: Callable[..., Any]) -> Callable[..., Any]:
         configured = self.stock.get_interface(attn_implementation, default)
@@ -48,22 +49,22 @@ class _Router(AttentionInterface):
         return attention
 
 
-def attention_sources(decoder: Any) -> list[dict[str, Any]]:
+def attention_sources(model: Description) -> list[dict[str, Any]]:
     """The globals in which the layers look up their attention function."""
     sources = []
-    for kind in {type(unwrap(layer.self_attn)) for layer in layers_of(decoder)}:
-        sources.append(vars(sys.modules[kind.forward.__module__]))
-        if not isinstance(sources[-1].get("ALL_ATTENTION_FUNCTIONS"), AttentionInterface):
+    for kind in {type(unwrap(layer.attention.block.module)) for layer in model.layers}:
+        sources.append(source_of(kind))
+        if not isinstance(sources[-1].get(REGISTRY), AttentionInterface):
             raise UnsupportedError(f"model: {kind.__name__} does not use transformers' AttentionInterface")
     return sources
 
 
-def packed_call(decoder: Any, layout: Layout) -> dict[str, Any]:
-    """The keywords that make a forward pass of `decoder` attend by `layout`."""
-    for source in attention_sources(decoder):
-        if not isinstance(registry := source["ALL_ATTENTION_FUNCTIONS"], _Router):
-            source["ALL_ATTENTION_FUNCTIONS"] = _Router(registry)
+def packed_call(model: Description, layout: Layout) -> dict[str, Any]:
+    """The keywords that make a forward pass of `model` attend by `layout`."""
+    for source in attention_sources(model):
+        if not isinstance(registry := source[REGISTRY], _Router):
+            source[REGISTRY] = _Router(registry)
     # A 4D mask is passed on as it is, so no [T, T] mask is built. This one fits no attention scores: a
     # layer that missed the router fails, where it would otherwise let completions see each other.
-    mask = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=decoder.device)
+    mask = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=model.decoder.device)
     return {"grpokern_layout": layout, "attention_mask": mask}

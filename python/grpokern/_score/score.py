@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,16 @@ from torch import Tensor, nn
 from _grpokern import UnsupportedError
 from grpokern._base.checks import number
 from grpokern._base.device import upload
-from grpokern._models.altered import check_noiseless, ignores_values
-from grpokern._models.decoder import check_device, check_positions, find_decoder, layers_of, own_class
-from grpokern._models.hub_kernels import make_differentiable
-from grpokern._models.sharding import all_modules, is_sharded
+from grpokern._libraries.kernels import make_differentiable
+from grpokern._libraries.peft import adapter_state
+from grpokern._libraries.torch import all_modules, compiled_module, is_linear_stock, output_hooks, was_never_written
+from grpokern._models.altered import check_noiseless, ignores_values, own_class
+from grpokern._models.decoder import check_device, check_positions, describe
+from grpokern._models.description import Description
+from grpokern._models.sharding import is_sharded
 from grpokern._score.attention import packed_call
 from grpokern._score.head import linear_head, wrapped_head
-from grpokern._score.layer import is_linear_stock, lean_call
+from grpokern._score.layer import lean_call
 from grpokern._score.packing import pack, read_rows
 from grpokern._score.result import Scores
 from grpokern.ops._dualkv import Layout
@@ -35,27 +39,29 @@ def check_temperature(temperature: float) -> None:
         raise UnsupportedError(f"temperature must be at least {_COLDEST_GRADIENT} for a gradient, got {temperature}")
 
 
-def check_model(decoder: Any, longest: int, *, training: bool = False) -> None:
+def check_model(model: Description, longest: int, *, training: bool = False) -> None:
     """Refuses a model whose own forward pass would compute something else on rows of `longest` tokens.
 
     With `training`, it is judged as it will be after `train()`.
     """
-    check_positions(decoder, longest)
-    attentions = (layer.self_attn for layer in layers_of(decoder))
-    if any((training or attention.training) and attention.attention_dropout for attention in attentions):
+    check_positions(model, longest)
+    attentions = (layer.attention for layer in model.layers)
+    if any(attention.dropout and (training or attention.block.module.training) for attention in attentions):
         raise UnsupportedError("model: attention dropout is not supported. Call model.eval(), or set it to 0")
-    check_noiseless(decoder.model.embed_tokens)
-    for config in getattr(decoder, "peft_config", {}).values():
+    check_noiseless(model.frame.embedding)
+    for config in getattr(model.decoder, "peft_config", {}).values():
         if getattr(config, "alora_invocation_tokens", None):
             raise UnsupportedError("model: activated LoRA (alora_invocation_tokens) is not supported")
-    if not all(ignores_values(hook) for head in _heads(decoder) for hook in head._forward_hooks.values()):
-        raise UnsupportedError("model: lm_head has a forward hook, and score() has no logits to give it")
+    for head in _heads(model):
+        if not all(map(ignores_values, output_hooks(head))):
+            name = model.name_of(head)
+            raise UnsupportedError(f"model: {name} has a forward hook, and score() has no logits to give it")
 
 
-def _heads(decoder: Any) -> list[Any]:
-    """`lm_head`, and what it wraps if regional compilation has compiled it. The last one computes the logits."""
-    head = decoder.lm_head
-    return [head, head._orig_mod] if "_orig_mod" in head._modules else [head]
+def _heads(model: Description) -> list[Any]:
+    """The head, and what it wraps if regional compilation has compiled it. The last one computes the logits."""
+    head = model.frame.head.module
+    return [head] if (inner := compiled_module(head)) is None else [head, inner]
 
 
 @contextmanager
@@ -77,9 +83,6 @@ def _scoring_head(
         own_forward, forward = vars(head).get("forward"), head.forward
         plain = own_class(head, "Linear") is nn.Linear and own_forward is None and is_linear_stock()
 
-        def adapter_state() -> object:
-            return [str(getattr(head, name, None)) for name in ("active_adapters", "disable_adapters", "merged")]
-
         def scoring_forward(hidden: Tensor) -> Any:
             targets = getattr(_this_thread, "targets", None)
             if targets is None:
@@ -90,7 +93,8 @@ def _scoring_head(
                 assert isinstance(head, nn.Linear)
                 results = linear_head(hidden.squeeze(0), head.weight, head.bias, targets, temperature)
             else:
-                results = wrapped_head(forward, adapter_state, vocab, hidden.squeeze(0).to(dtype), targets, temperature)
+                state = partial(adapter_state, head)
+                results = wrapped_head(forward, state, vocab, hidden.squeeze(0).to(dtype), targets, temperature)
             stacked = torch.stack(results if entropy else results[:1])
             copies.append((stacked, stacked.detach().clone()))
             return stacked
@@ -107,10 +111,9 @@ def _scoring_head(
                 vars(head)["forward"] = own_forward
 
 
-def _is_unchanged(results: Tensor, returned: Tensor, copy: Tensor, *, rounded: bool) -> bool:
-    if results is returned and not results.is_inference() and results._version == 0:
+def _is_unchanged(results: Tensor, returned: Tensor, copy: Tensor, *, tolerance: float) -> bool:
+    if results is returned and was_never_written(results):
         return True  # the usual case, with no wait for the device
-    tolerance = 2**-7 if rounded else 0
     return results.shape == copy.shape and torch.allclose(results.float(), copy, tolerance, 1e-7, equal_nan=True)
 
 
@@ -132,12 +135,12 @@ def score(
     temperature = number("temperature", temperature, 1e-30, 1e30)  # its inverse fits in fp32
     if torch.is_grad_enabled():
         check_temperature(temperature)
-    decoder = find_decoder(model)
+    described = describe(model)
+    decoder, frame, vocab = described.decoder, described.frame, described.vocab
     if isinstance(model, nn.DataParallel):
         raise UnsupportedError("model: DataParallel cannot split a packed row. Use DistributedDataParallel")
-    vocab = decoder.config.vocab_size
     packed = pack(read_rows("prompt_ids", prompt_ids, vocab), read_rows("completion_ids", completion_ids, vocab))
-    check_model(decoder, longest=int(packed.positions.max()) + 1)
+    check_model(described, longest=int(packed.positions.max()) + 1)
     check_device(decoder.device, "it")
 
     mask = np.arange(packed.row_lengths.max()) < packed.row_lengths[:, None]
@@ -147,13 +150,13 @@ def score(
     parts: Any = torch.split_with_sizes_copy(joined, [len(x) for x in arrays])  # type: ignore[func-returns-value]
     tokens, positions, predictors, targets, picks, places = parts
     sharded = is_sharded(model)
-    keywords = packed_call(decoder, Layout(packed.lengths, packed.parents))
-    lean = {} if sharded else lean_call(decoder, positions)  # FSDP2 casts each layer's inputs itself
+    keywords = packed_call(described, Layout(packed.lengths, packed.parents))
+    lean = {} if sharded else lean_call(described, positions)  # FSDP2 casts each layer's inputs itself
     if torch.is_grad_enabled():
-        make_differentiable(all_modules(decoder.model.norm if lean else decoder))
+        make_differentiable(all_modules(frame.final_norm.module if lean else decoder))
     copies: list[tuple[Tensor, Tensor]] = []
-    dtype = decoder.model.norm.weight.dtype
-    with _scoring_head(_heads(decoder)[-1], vocab, dtype, targets, temperature, entropy, copies):
+    dtype = frame.final_norm.module.weight.dtype
+    with _scoring_head(_heads(described)[-1], vocab, dtype, targets, temperature / frame.logit_scale, entropy, copies):
         results = model(
             input_ids=tokens[None],
             position_ids=positions[None],
@@ -163,9 +166,12 @@ def score(
             **keywords,
             **lean,
         ).logits
-    if len(copies) != 1 or not _is_unchanged(results, *copies[0], rounded=sharded):
-        raise UnsupportedError("model: its forward skips lm_head or changes the logits after it, and score() has none")
-    if sharded:  # FSDP2 may round what a model returns to 16 bits, and its backward hooks hang on that tensor
+    if scaled := frame.logit_scale != 1:  # the head has applied that, and the model then scales what it returned
+        results = results / frame.logit_scale
+    tolerance = 2**-7 if sharded else 2**-21 if scaled else 0
+    if len(copies) != 1 or not _is_unchanged(results, *copies[0], tolerance=tolerance):
+        raise UnsupportedError("model: its forward skips its head or changes the logits after it, and score() has none")
+    if tolerance:  # FSDP2 may round what a model returns to 16 bits, and its backward hooks hang on that tensor
         results = copies[0][1] + (results - results.detach())
 
     def by_row(values: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ import _grpokern
 from grpokern._base.checks import MAX_PACKED, at_most
 from grpokern._base.device import queue_of
 from grpokern._base.public import public
+from grpokern._libraries.torch import below_autograd, mark_length_dynamic
 
 
 @dataclass
@@ -61,7 +62,7 @@ class Layout:
         # The two counts keep the size above 1: torch.compile specialises on sizes 0 and 1.
         with torch.inference_mode(False):  # or autograd could never save it
             self._table = torch.tensor([len(lengths), segments.tokens, *lengths, *parents], device="cpu")
-        torch._dynamo.maybe_mark_dynamic(self._table, 0)
+        mark_length_dynamic(self._table)
         _plans[self._table.untyped_storage()] = _Plans(segments)
 
     def __repr__(self) -> str:
@@ -144,7 +145,7 @@ def run_forward(
     q: Tensor, k: Tensor, v: Tensor, table: Tensor, scale: float | None, deterministic: bool
 ) -> tuple[Tensor, ...]:
     """The output and its log-sum-exps, from inside an autograd node."""
-    with torch._C._AutoDispatchBelowAutograd():
+    with below_autograd():
         return _forward_op(q, k, v, table, scale, deterministic)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from _grpokern import UnsupportedError
+from grpokern._libraries.accelerate import forward_slot
 
 
 class Kernel(NamedTuple):
@@ -67,8 +68,8 @@ def _describe(kind: str, repo: Any, layer: Any) -> Kernel:
 
 def kernel_functions(module: Any) -> Iterable[Any]:
     """Functions that `module` calls, such as RoPE, which `kernels` has made into modules outside the model's tree."""
-    functions: dict[str, Any] = vars(module).get("_kernel_funcs", {})
-    return functions.values()
+    functions: dict[str, Any] | None = module.__dict__.get("_kernel_funcs")
+    return functions.values() if functions else ()
 
 
 def make_differentiable(modules: Iterable[Any]) -> None:
@@ -82,7 +83,7 @@ def make_differentiable(modules: Iterable[Any]) -> None:
             make_differentiable(kernel_functions(module))
         if "forward" not in attributes:
             continue
-        slot = "_old_forward" if "_hf_hook" in attributes else "forward"  # beneath Accelerate's hook
+        slot = forward_slot(module)
         kernel = kernel_of(module, getattr(attributes.get(slot), "__func__", None))
         if kernel is None or kernel.has_backward:
             continue

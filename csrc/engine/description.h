@@ -1,0 +1,64 @@
+/* A decoder's description: its weights, where their owner keeps them, and each layer's own values.
+ * python/grpokern/_models/description.py is the same over live modules. */
+#ifndef GK_DESCRIPTION_H
+#define GK_DESCRIPTION_H
+
+#include "base.h"
+
+typedef struct {
+    gk_values gain;
+    float eps;
+} gk_norm;
+
+/* Matrices that take the same input. */
+typedef struct {
+    gk_matrix matrices[3];
+    int32_t count, k;
+    gk_matrix lowering; /* [rank, k]: the first matrices of all their adapters, stacked; n is 0 with none */
+} gk_projection;
+
+/* What mixers and feed-forwards share: residual += residual_scale * out(f(in(norm(residual)))). */
+typedef struct {
+    gk_norm norm;
+    gk_projection in, out;
+    float residual_scale;
+} gk_block;
+
+typedef struct {
+    gk_block block;           /* `in` gives q, k and v */
+    gk_values q_gain, k_gain; /* or NULL */
+    const float *inv_freq;    /* or NULL, in a layer without RoPE */
+    float head_eps, rope_scale, scale;
+} gk_attention;
+
+typedef struct {
+    gk_attention attention;
+    gk_block mlp; /* SwiGLU: `in` gives the gate, then what it gates */
+} gk_layer;
+
+/* The tiling for products of one shape. `n` counts the columns of `out`. */
+typedef struct {
+    int32_t kind, rows, k, n;
+    gk_tiling tiling;
+} gk_tuned;
+
+typedef struct {
+    const gk_layer *layers;
+    gk_values embedding;
+    gk_norm final_norm;
+    gk_projection head;
+    float embedding_scale, logit_scale;
+    int32_t layer_count, vocab, width;
+    int32_t q_heads, kv_heads, head_dim; /* of every layer: the cache has one size of page, and a step one plan */
+    int32_t max_mlp_width, max_rank;     /* over the layers */
+    gk_dtype dtype;
+    const gk_tuned *tuned; /* host: what was measured to beat the default */
+    int32_t tuned_count;
+} gk_model;
+
+/* Bytes that one cache page takes in one layer. */
+static inline size_t gk_page_bytes(const gk_model *m) {
+    return (size_t)m->kv_heads * 2 * GK_PAGE * (size_t)m->head_dim * gk_dtype_size(m->dtype);
+}
+
+#endif

@@ -1,0 +1,135 @@
+"""torch's internals: most for speed, and some because nothing public shows them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.storage
+from torch import Tensor, nn
+
+FSDP2 = "torch.distributed.fsdp._fully_shard"  # where its hooks and wrappers are defined
+_CHECKPOINTING = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
+
+below_autograd = torch._C._AutoDispatchBelowAutograd  # a `with` in which ops record no gradient
+
+# By `storage_key`, what a thread enters before it moves a storage to shared memory, and the lock of that table.
+storage_moves: dict[int, Any] = torch.storage._share_memory_map
+storage_moves_lock = torch.storage._share_memory_lock
+
+
+def storage_key(storage: torch.UntypedStorage) -> int:
+    return int(storage._cdata)
+
+
+def raw_stream(device: torch.device) -> int:
+    """The public call would make a Stream object each time."""
+    return torch._C._cuda_getCurrentRawStream(-1 if device.index is None else device.index)
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """In a few launches."""
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def mark_length_dynamic(tensor: Tensor) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
+def was_never_written(tensor: Tensor) -> bool:
+    """False if that can't be told without reading it."""
+    return not tensor.is_inference() and tensor._version == 0
+
+
+def local_part(tensor: Any) -> Any:
+    """This rank's shard of a DTensor, with no autograd node; any other tensor as it is."""
+    return tensor._local_tensor if hasattr(tensor, "placements") else tensor
+
+
+def is_flattened_by_fsdp1(parameter: Any) -> bool:
+    return hasattr(parameter, "_fsdp_flattened")
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def member(module: Any, name: str) -> Any:
+    """A parameter or submodule, as `getattr` gives it. That is slow, as it finds them only after an AttributeError."""
+    if name not in module.__dict__:
+        if name in module._parameters:
+            return module._parameters[name]
+        if name in module._modules:
+            return module._modules[name]
+    return getattr(module, name)
+
+
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """What `model.modules()` yields, parents first, without the names that take most of its time."""
+    modules, seen = [model], {model}
+    for module in modules:
+        for child in module._modules.values():
+            if child is not None and child not in seen:
+                seen.add(child)
+                modules.append(child)
+    return modules
+
+
+def is_copy_of(module: nn.Module, other: object) -> bool:
+    """Whether the two are one module, or shallow copies of one."""
+    return getattr(other, "_parameters", None) is module._parameters
+
+
+def compiled_module(module: nn.Module) -> Any:
+    """What `torch.compile` has wrapped in `module`, or None."""
+    return module._modules.get("_orig_mod")
+
+
+def unwrap_whole(module: Any) -> Any:
+    """Looks through torch.compile and DDP."""
+    while True:
+        if "module" in module._modules and isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            module = module.module
+        elif "_orig_mod" in module._modules:
+            module = module._orig_mod
+        else:
+            return module
+
+
+def unwrap(module: Any) -> Any:
+    """Also through the wrappers that checkpoint or offload activations."""
+    module = unwrap_whole(module)
+    while "_checkpoint_wrapped_module" in module._modules and type(module).forward.__module__ == _CHECKPOINTING:
+        module = unwrap_whole(module._checkpoint_wrapped_module)
+    return module
+
+
+def output_hooks(module: nn.Module) -> list[Any]:
+    return list(module._forward_hooks.values())
+
+
+def forward_hooks(module: nn.Module) -> tuple[Any, ...]:
+    """Those before the call too."""
+    if not (module._forward_hooks or module._forward_pre_hooks):
+        return ()
+    return (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_global_hooks() -> bool:
+    return bool(nn.modules.module._has_any_global_hook())
+
+
+def is_linear_stock() -> bool:
+    return defined_in(nn.Linear.forward) == nn.modules.linear.__name__
+
+
+def defined_in(function: Any) -> str:
+    """The name of a function's module. A wrapper takes on the `__module__` of what it wraps, but not its globals."""
+    return str(getattr(function, "__globals__", {}).get("__name__", ""))

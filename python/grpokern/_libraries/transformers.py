@@ -1,0 +1,35 @@
+"""transformers' internals."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+_INERT_HOOKS = ("make_inputs_require_grads", "make_inputs_require_grad", "output_capturing_hook")
+REGISTRY = "ALL_ATTENTION_FUNCTIONS"  # the global in which a family's source file looks up its attention function
+
+
+def is_inert_hook(hook: Any) -> bool:
+    """Whether it is one of those that transformers or PEFT put on, and that leave values as they are."""
+    return getattr(hook, "__name__", "") in _INERT_HOOKS
+
+
+def is_neftune_hook(hook: Any) -> bool:
+    return getattr(hook, "__name__", "") == "neftune_post_forward_hook"
+
+
+def is_tensor_parallel(module: Any) -> bool:
+    return bool((vars(module).get("_tp_size") or 1) > 1)
+
+
+def source_of(kind: Any) -> dict[str, Any]:
+    """The globals of the file that has the class's `forward`."""
+    return vars(sys.modules[kind.forward.__module__])
+
+
+def share_registrations(registry: Any, stock: Any) -> None:
+    registry._local_mapping = stock._local_mapping
+
+
+def set_layer_forward(kind: Any, forward: Callable[..., Any]) -> None:
+    kind.forward = forward
+    kind.__init_subclass__()  # newer releases checkpoint in a wrapper of forward, which must be outermost

@@ -1,0 +1,110 @@
+"""What a decoder computes: its live modules, and each layer's own values.
+
+A family's file fills this in. The engine, `score`, the profiler, the tuner and the memory estimates know a model only
+through it. A module is given as it is found, wrappers and adapters included. A part that someone has taken out is None:
+the engine then refuses the model, and `score` runs the model's own layer code.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Linear(NamedTuple):
+    module: Any
+    rows: slice | None = None  # of a matrix that holds several
+
+    @property
+    def outputs(self) -> int:
+        return len(range(self.module.weight.shape[0])[self.rows or slice(None)])
+
+
+class Norm(NamedTuple):
+    """An RMS norm, whose gain is the module's `weight`."""
+
+    module: Any
+    eps: float
+
+
+class Block(NamedTuple):
+    """residual += residual_scale * output(f(inputs(norm(residual)))), where f is attention or the gate."""
+
+    module: Any  # that holds the projections
+    norm: Norm
+    inputs: tuple[Linear, ...]
+    output: Linear
+    residual_scale: float
+
+
+class Attention(NamedTuple):
+    """Causal and grouped-query. Its block's inputs are q, k and v."""
+
+    block: Block
+    head_dim: int
+    scale: float
+    q_norm: Norm | None  # of each head, before RoPE
+    k_norm: Norm | None
+    rope: bool
+    window: int | None
+    dropout: float  # in training mode
+
+
+class MLP(NamedTuple):
+    """activation(gate) * up. Its block's inputs are those two."""
+
+    block: Block
+    activation: Any
+
+
+class Layer(NamedTuple):
+    module: Any
+    attention: Attention
+    mlp: MLP
+
+    @property
+    def norms(self) -> list[Norm]:
+        found = self.attention.block.norm, self.attention.q_norm, self.attention.k_norm, self.mlp.block.norm
+        return [norm for norm in found if norm is not None]
+
+    @property
+    def containers(self) -> dict[str, Any]:
+        """The modules whose code this stands for, by the ends of their classes' names."""
+        return {"DecoderLayer": self.module, "Attention": self.attention.block.module, "MLP": self.mlp.block.module}
+
+
+class Frame(NamedTuple):
+    """All but the layers' insides."""
+
+    embedding: Any
+    embedding_scale: float
+    layers: Any  # the list of their modules
+    rope: Any  # the module that makes RoPE's angles, or None
+    final_norm: Norm
+    head: Linear
+    logit_scale: float
+
+
+class Family(NamedTuple):
+    """Either function raises UnsupportedError for what the description can't express."""
+
+    prefix: str  # of the names of its classes in transformers
+    frame: Callable[[Any], Frame]  # from a ...ForCausalLM
+    layer: Callable[[Any], Layer]  # torch.compile traces this one
+
+
+class Description(NamedTuple):
+    decoder: Any
+    family: Family
+    frame: Frame
+    layers: tuple[Layer, ...]
+
+    @property
+    def vocab(self) -> int:
+        return int(self.decoder.config.vocab_size)
+
+    @property
+    def width(self) -> int:
+        return int(self.decoder.config.hidden_size)
+
+    def name_of(self, module: Any) -> str:
+        """For a message."""
+        return next(name for name, other in self.decoder.named_modules() if other is module) or "the model"

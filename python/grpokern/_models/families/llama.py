@@ -1,0 +1,58 @@
+"""Llama, whose layout of modules the other families start from."""
+
+from typing import Any
+
+from grpokern._models.description import MLP, Attention, Block, Family, Frame, Layer, Linear, Norm
+
+
+def part(module: Any, name: str) -> Any:
+    return getattr(module, name, None)
+
+
+def norm(parent: Any, name: str) -> Norm:
+    module = part(parent, name)
+    return Norm(module, part(module, "variance_epsilon"))
+
+
+def attention(
+    layer: Any, *, normed: bool = False, rope: bool = True, window: int | None = None, residual_scale: float = 1.0
+) -> Attention:
+    module = layer.self_attn
+    q, k, v, o = (Linear(part(module, name)) for name in ("q_proj", "k_proj", "v_proj", "o_proj"))
+    return Attention(
+        block=Block(module, norm(layer, "input_layernorm"), (q, k, v), o, residual_scale),
+        head_dim=part(module, "head_dim"),
+        scale=part(module, "scaling"),
+        q_norm=norm(module, "q_norm") if normed else None,
+        k_norm=norm(module, "k_norm") if normed else None,
+        rope=rope,
+        window=getattr(module, "sliding_window", window),
+        dropout=part(module, "attention_dropout"),
+    )
+
+
+def mlp(layer: Any, *, residual_scale: float = 1.0) -> MLP:
+    module = part(layer, "mlp")
+    gate, up, down = (Linear(part(module, name)) for name in ("gate_proj", "up_proj", "down_proj"))
+    block = Block(module, norm(layer, "post_attention_layernorm"), (gate, up), down, residual_scale)
+    return MLP(block, part(module, "act_fn"))
+
+
+def layer(module: Any) -> Layer:
+    return Layer(module, attention(module), mlp(module))
+
+
+def frame(decoder: Any) -> Frame:
+    body = decoder.model
+    return Frame(
+        embedding=body.embed_tokens,
+        embedding_scale=1.0,
+        layers=body.layers,
+        rope=body.rotary_emb,
+        final_norm=norm(body, "norm"),
+        head=Linear(decoder.lm_head),
+        logit_scale=1.0,
+    )
+
+
+FAMILY = Family("Llama", frame, layer)
