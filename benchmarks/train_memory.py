@@ -19,28 +19,28 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from grpokern import grpo
-from grpokern._cli import train
 from grpokern._models.loading import find_device, load_tokenizer
 from grpokern.training._clock import PHASES
+from grpokern.training._flags import add_flags, config_from
 from harness import wait_for_turn
 from shapes import SHAPES, config_of
 
 CONTEXT_BYTES = 1536 << 20  # left for what torch does not count: the CUDA context, kernels and graphs
 WINDOWS = 8
-SKIPPED = ("out", "resume", "reward", "reward_truncated")
+SKIPPED = ("config", "out", "resume", "reward", "reward_truncated")
 
 
-def save_start(folder: Path, args: argparse.Namespace) -> None:
+def save_start(folder: Path, args: argparse.Namespace, config: grpo.Config) -> None:
     shape = config_of(args.shape)
     if args.layers:
         shape.num_hidden_layers, shape.layer_types = args.layers, shape.layer_types[: args.layers]
     shape.vocab_size = args.vocab or shape.vocab_size
-    with find_device(args.device):
+    with find_device(config.device):
         model = AutoModelForCausalLM.from_config(shape, dtype=torch.bfloat16)
     if args.mean_length:  # random weights draw all tokens about equally often
         model.generation_config.eos_token_id = list(range(0, shape.vocab_size, args.mean_length))
     model.save_pretrained(folder)
-    load_tokenizer(args.model).save_pretrained(folder)
+    load_tokenizer(config.model).save_pretrained(folder)
 
 
 class Probe:
@@ -84,7 +84,7 @@ def report(readings: list[dict[str, float]], metrics: list[dict[str, float]], se
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    train.add_arguments(parser, skip=SKIPPED)
+    add_flags(parser, skip=SKIPPED)
     parser.add_argument("--shape", choices=SHAPES, default="qwen2.5-0.5b")
     parser.add_argument("--layers", type=int, help="keep only this many")
     parser.add_argument("--vocab", type=int, help="a smaller vocabulary, which must hold the tokenizer's")
@@ -92,7 +92,7 @@ def main() -> None:
     parser.add_argument("--mean-length", type=int, help="of a completion, before max_new_tokens cuts it off")
     parser.set_defaults(steps=4)
     args = parser.parse_args()
-    config = train.config_from(args, skip=SKIPPED)
+    config = config_from(args, grpo.Config, skip=SKIPPED)
     wait_for_turn()
 
     if torch.cuda.is_available() and args.card_gb:
@@ -101,7 +101,7 @@ def main() -> None:
         print(f"MEMORY {torch.cuda.get_device_name()}, with torch held to {cap / 2**20:.0f} MiB")
     probe = Probe(all_mixed=not args.mean_length)
     with tempfile.TemporaryDirectory() as scratch:
-        save_start(Path(scratch, "start"), args)
+        save_start(Path(scratch, "start"), args, config)
         config, start = replace(config, model=f"{scratch}/start", out=f"{scratch}/run"), time.perf_counter()
         folder = grpo.train(replace(config, reward_truncated=True), probe)
         metrics = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]

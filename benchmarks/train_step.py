@@ -5,6 +5,7 @@ generate from a bf16 copy that is refreshed in each step, and compute neither th
 """
 
 import argparse
+import copy
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -14,8 +15,8 @@ from unittest import mock
 import torch
 
 from grpokern import grpo
-from grpokern._perf.workload import made_up_state
-from grpokern.training._passes import Passes
+from grpokern._perf.workload import made_up_setup
+from grpokern.training import Setup
 from harness import record, wait_for_turn
 from shapes import WORKLOADS, build
 from stock import PASS_ROWS, hf_generate, stock_score
@@ -43,11 +44,27 @@ def stock_generate(sampler: Any, cache: str, model: Any, prompts: list[list[int]
     )
 
 
-def measure(state: grpo._State, steps: int, peers: dict[str, Any]) -> dict[str, float]:
+Loop = tuple[Setup, torch.optim.Optimizer]
+
+
+def loop_of(config: grpo.Config, model: Any, prompt_length: int) -> Loop:
+    setup = made_up_setup(config, model.float(), prompt_length)
+    return setup, grpo._optimizer(setup)
+
+
+def changed(loop: Loop, **settings: Any) -> Loop:
+    """The same model and optimizer. Only for a loop that has made no step, whose passes are not yet sized."""
+    setup = copy.copy(loop[0])
+    setup.config = replace(setup.config, **settings)
+    return setup, loop[1]
+
+
+def measure(loop: Loop, steps: int, peers: dict[str, Any]) -> dict[str, float]:
     """The median step by its whole time."""
     with mock.patch.dict(vars(grpo), peers):
-        records = [grpo._step(state, step + 1)[0] for step in range(steps)]
-    assert all(m["zero_advantage_share"] == 0 and m["length"] == state.config.max_new_tokens for m in records)
+        records, batches = zip(*(grpo._step(*loop, step + 1) for step in range(steps)), strict=True)
+    assert all(metrics["zero_advantage_share"] == 0 for metrics in records)
+    assert {len(ids) for batch in batches for ids in batch.completion_ids} == {loop[0].config.max_new_tokens}
     median = sorted(records, key=lambda metrics: metrics["step_seconds"])[(steps - 1) // 2]
     return {name: value for name, value in median.items() if name.endswith("_seconds")}
 
@@ -59,16 +76,16 @@ def main() -> None:
     args = parser.parse_args()
     work = WORKLOADS[args.workload]
     config = grpo.Config(prompts_per_step=work.prompts, group_size=work.samples, max_new_tokens=work.new_tokens)
-    state, sampler = made_up_state(config, build(work.shape).float(), work.prompt_length), build(work.shape)
+    own, sampler = loop_of(config, build(work.shape), work.prompt_length), build(work.shape)
     stock_tokens = PASS_ROWS // work.samples * (work.prompt_length + work.samples * work.new_tokens)
-    stock = replace(state, passes=Passes(state.model, replace(config, micro_batch_tokens=stock_tokens)))
+    stock = changed(own, micro_batch_tokens=stock_tokens)
 
-    loops: dict[str, tuple[grpo._State, dict[str, Any]]] = {"ours": (state, {})}
+    loops: dict[str, tuple[Loop, dict[str, Any]]] = {"ours": (own, {})}
     if "compiled" in args.ways:
-        compiled = made_up_state(replace(config, compile=True), build(work.shape).float(), work.prompt_length)
+        compiled = loop_of(replace(config, compile=True), build(work.shape), work.prompt_length)
         loops["compiled"] = compiled, {}
-        measure(replace(compiled, config=replace(compiled.config, prompts_per_step=1)), 1, {})
-    prompts = [state.task.prompt_ids(problem) for problem in state.problems]
+        measure(changed(compiled, prompts_per_step=1), 1, {})
+    prompts = [own[0]._task.prompt_ids(problem) for problem in own[0].problems]
     for way in "static", "eager":
         if way in args.ways:
             cache = "static" if way == "static" else "dynamic"

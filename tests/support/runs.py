@@ -1,13 +1,18 @@
 """What the tests of training runs share."""
 
 import json
+from array import array
+from unittest import mock
 
 import torch
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoModelForCausalLM, Qwen2Tokenizer
 
 from grpokern import grpo
-from models import tiny_model
+from grpokern.training import Batch
+from grpokern.training._setup import prepare
+from grpokern.training._task import Task
+from models import hf_logprobs, tiny_model
 
 ROWS = [{"prompt": f"Say {index}:", "answer": index} for index in range(40)]
 STOPS = list(range(0, 257, 3))  # many EOS ids, so that random completions end
@@ -28,6 +33,27 @@ def small_config(start, out):
 
 def low_token(completion_ids, **_):
     return [float(ids[0] < 64) for ids in completion_ids]
+
+
+def given_setup(model, config):
+    """For updates on given tokens: no text is encoded."""
+    with mock.patch.object(Task, "_encode", lambda *_: array("i", [0])):
+        return prepare(config, low_token, ROWS, model=model, tokenizer=object())
+
+
+def given_batch(model, prompts, completions, rewards):
+    logprobs, rows = hf_logprobs(model, prompts, completions).cpu().split(list(map(len, completions))), len(prompts)
+    return Batch(
+        problems=[None] * len(rewards),
+        rewards=rewards,
+        prompt_ids=prompts,
+        completion_ids=completions,
+        logprobs=torch.nn.utils.rnn.pad_sequence(logprobs, batch_first=True),
+        truncated=[False] * rows,
+        texts=[""] * rows,
+        extras=[{}] * rows,
+        reward_metrics={},
+    )
 
 
 def records(folder, name="metrics"):

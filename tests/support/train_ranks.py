@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 
 from grpokern import grpo
+from grpokern.training._setup import choose
 from runs import ROWS, low_token, small_config
 
 BASE = {"steps": 2, "prompts_per_step": 4, "group_size": 6}
@@ -16,6 +17,10 @@ CASES = {
     "plain": {},
     "uneven": {"prompts_per_step": 3, "micro_batch_tokens": 20, "kl_coef": 0.1, "inner_epochs": 2},
     "lora": {"lora_rank": 2, "gradient_checkpointing": True, "kl_coef": 0.1},
+    "papers": {
+        **{"dynamic_sampling": True, "group_size": 2, "mini_batches": 2, "kl_coef": 0.1},
+        **{"warmup_steps": 2, "top_p": 0.9, "stop": "e", "eval_samples": 3},
+    },
     "one problem": {"prompts_per_step": 1, "eval_problems": 1},
     "repeated prompts": {"prompts_per_step": 5},
     "one mixed group": {"steps": 1},
@@ -30,7 +35,7 @@ def run_case(name, start, out, **settings):
         rows = ROWS[:2]
     elif name.endswith("mixed group"):  # if any, the step's last, which is rank 1's
         config, rows = replace(config, eval_problems=0), [{**row, "mixed": False} for row in ROWS]
-        rows[grpo._choose(len(rows), 1, config)[-1]]["mixed"] = name == "one mixed group"
+        rows[choose(len(rows), 1, config)[-1]]["mixed"] = name == "one mixed group"
 
     def reward(completion_ids, mixed=None, log_metric=None, **_):
         log_metric("first_id", sum(ids[0] for ids in completion_ids) / len(completion_ids))
@@ -42,10 +47,10 @@ def run_case(name, start, out, **settings):
 
     gradients, apply, weights = [], grpo._apply_gradient, []
 
-    def recording(state, step):
+    def recording(state, *others):
         gradients.append([parameter.grad.clone() for parameter in state.parameters])
         weights[:] = state.parameters
-        return apply(state, step)
+        return apply(state, *others)
 
     with mock.patch.object(grpo, "_apply_gradient", recording):
         grpo.train(config, reward, rows)
@@ -62,8 +67,9 @@ def failure(config, reward=low_token):
 def main(start, folder):
     rank = int(os.environ["RANK"])
     results = {name: run_case(name, start, folder / name) for name in CASES}
-    run_case("uneven", start, folder / "resumed", steps=1)
-    run_case("uneven", start, folder / "resumed", resume=True)
+    for name in "uneven", "papers":
+        run_case(name, start, folder / f"{name} resumed", steps=1)
+        run_case(name, start, folder / f"{name} resumed", resume=True)
 
     def config(name, **settings):
         return replace(small_config(start, folder / name), **BASE | settings)

@@ -10,11 +10,12 @@ from transformers import AutoTokenizer
 
 from grpokern import grpo
 from grpokern._cli import train
+from grpokern.training._setup import choose
 from runs import ROWS, low_token, records, save_start, weights
 
 
 def test_each_epoch_visits_every_problem():
-    order = [index for step in range(1, 8) for index in grpo._choose(7, step, grpo.Config(prompts_per_step=3))]
+    order = [index for step in range(1, 8) for index in choose(7, step, grpo.Config(prompts_per_step=3))]
     epochs = order[:7], order[7:14], order[14:]
     assert [sorted(epoch) for epoch in epochs] == [list(range(7))] * 3
     assert epochs[0] != epochs[1]

@@ -21,7 +21,6 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from grpokern import grpo
-from grpokern.training._ranks import find_ranks
 from grpokern.training._run import folder as _checkpoint
 from runs import ROWS, assert_same_run, low_token, records, save_start, weights
 
@@ -228,14 +227,14 @@ def test_a_changed_byte_in_a_checkpoint_is_refused_or_harmless(config, monkeypat
         path.write_bytes(damaged)
         with (
             pytest.raises((ValueError, Restored)) as caught,
-            _checkpoint.Run(resuming(config), find_ranks("cpu")) as run,
+            _checkpoint.Run(resuming(config)) as run,
         ):
             restore(run)
         refused += caught.type is ValueError and caught.match(r"checkpoint\.pt is damaged")
     assert refused > len(places) // 3
 
     path.write_bytes(damaged := whole[: index // 2] + bytes(64) + whole[index // 2 + 64 :])
-    monkeypatch.setattr(grpo, "_prepare", lambda *_, **__: pytest.fail("the model was loaded first"))
+    monkeypatch.setattr(_checkpoint, "prepare", lambda *_, **__: pytest.fail("the model was loaded first"))
     with pytest.raises(ValueError, match=r"checkpoint\.pt is damaged: its part"):
         grpo.train(resuming(config), low_token, ROWS)
     assert contents(folder) == before | {path: damaged}
@@ -324,14 +323,14 @@ def test_a_running_run_keeps_its_folder(config, tmp_path, monkeypatch):
 @pytest.mark.parametrize("out", [None, "chosen"])
 def test_a_folder_taken_while_the_model_loads_is_left_alone(config, tmp_path, monkeypatch, out):
     monkeypatch.chdir(tmp_path)
-    config, prepare, others = replace(config, out=out), grpo._prepare, []
+    config, prepare, others = replace(config, out=out), _checkpoint.prepare, []
 
     def overtaken(*args, **keywords):
-        monkeypatch.setattr(grpo, "_prepare", prepare)
+        monkeypatch.setattr(_checkpoint, "prepare", prepare)
         others.append(grpo.train(replace(config, seed=1), low_token, ROWS))
         return prepare(*args, **keywords)
 
-    monkeypatch.setattr(grpo, "_prepare", overtaken)
+    monkeypatch.setattr(_checkpoint, "prepare", overtaken)
     if out:
         with pytest.raises(FileExistsError, match="not empty"):
             grpo.train(config, low_token, ROWS)

@@ -36,8 +36,10 @@ def test_two_ranks_make_the_run_of_one(launched, config, tmp_path, name):
         assert records(folder / name, log) == expected
 
 
-def test_two_ranks_resume(launched):
-    assert_same_run(launched[0] / "resumed", launched[0] / "uneven")
+@pytest.mark.parametrize("name", ["uneven", "papers"])
+def test_two_ranks_resume(launched, name):
+    assert_same_run(launched[0] / f"{name} resumed", launched[0] / name)
+    assert name != "papers" or all(row["sampling_rounds"] > 1 for row in records(launched[0] / name))
 
 
 @pytest.mark.parametrize(

@@ -9,21 +9,14 @@ import torch
 
 from grpokern import grpo
 from grpokern.training import _passes
-from grpokern.training._batch import Batch
 from models import hf_logprobs, random_prompts, tiny_model
-from runs import ROWS, low_token
+from runs import given_batch, given_setup
 
 REWARDS = [[1, 0, 0], [0.1, 0.1, 0.1], [0, 0, 0], [0.5, 1, -2], [1, 1, 0]]
 
 
 def prepare(model, **settings):
-    def tokenizer(*_, **__):
-        raise AssertionError("no text is encoded")
-
-    config = grpo.Config(**{"max_new_tokens": 10, "device": model.device.type} | settings)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(grpo.Task, "_encode", lambda *_: [0])
-        return grpo._prepare(config, low_token, ROWS, model=model, tokenizer=tokenizer)
+    return given_setup(model, grpo.Config(**{"max_new_tokens": 10, "device": model.device.type} | settings))
 
 
 def random_batch(model, rewards):
@@ -31,14 +24,12 @@ def random_batch(model, rewards):
     rows, n = rewards.numel(), rewards.shape[1]
     prompts = [prompt for prompt in random_prompts(*range(3, 3 + len(rewards))) for _ in range(n)]
     completions = random_prompts(*torch.randint(1, 9, (rows,)).tolist())
-    logprobs = hf_logprobs(model, prompts, completions).cpu().split([len(row) for row in completions])
-    padded = torch.nn.utils.rnn.pad_sequence(logprobs, batch_first=True)
-    return Batch(prompts, completions, padded, rewards, [False] * rows, [""] * rows, {}, [{}] * rows)
+    return given_batch(model, prompts, completions, rewards)
 
 
 def accumulate(state, batch):
-    starting = torch.zeros(2, *batch.logprobs.shape, device=state.ranks.device)
-    return grpo._accumulate_gradient(state, batch, starting, first=True)
+    (part,) = grpo._mini_batches(state, batch)
+    return grpo._accumulate_gradient(state, part, first=True)
 
 
 def take_gradient(state):
@@ -94,14 +85,14 @@ def test_a_later_epoch_is_clipped_against_the_first():
     state = prepare(tiny_model("qwen2"), kl_coef=0.3, micro_batch_tokens=40)
     nudge(state)
     batch, old = random_batch(state.model, REWARDS), copy.deepcopy(state.model)
-    starting = torch.zeros(2, *batch.logprobs.shape)
-    grpo._accumulate_gradient(state, batch, starting, first=True)
+    (part,) = grpo._mini_batches(state, batch)
+    grpo._accumulate_gradient(state, part, first=True)
     take_gradient(state)
     nudge(state)
     clipped = plain_backward(state.model, old, tiny_model("qwen2"), batch, 0.3)
     expected = take_gradient(state)
 
-    metrics = grpo._accumulate_gradient(state, batch, starting, first=False)
+    metrics = grpo._accumulate_gradient(state, part, first=False)
     torch.testing.assert_close(take_gradient(state), expected, atol=2e-5, rtol=1e-4)
     assert 0.05 < metrics["clip_fraction"] == pytest.approx(clipped)
     assert metrics["logprob_gap"] < 1e-4
@@ -114,7 +105,7 @@ def test_a_row_with_no_reward_has_no_advantage():
     expected = take_gradient(state)
     accumulate(state, batch)
     torch.testing.assert_close(take_gradient(state), expected, atol=2e-5, rtol=1e-4)
-    assert batch.mixed.tolist() == [True, False, False, True]
+    assert grpo._mini_batches(state, batch)[0].groups == [0, 3]
 
 
 def test_checkpointing_runs_layers_twice_and_leaves_dropout_off():
@@ -143,7 +134,7 @@ def test_a_step_without_advantages_still_measures_the_gap():
 
 def test_clip_stops_the_gradient_only_in_the_favoured_direction():
     logprobs = torch.tensor([0.7, 1.0, 1.3] * 2).log().requires_grad_()
-    losses, clipped = grpo._clipped_loss(logprobs, torch.zeros(6), torch.tensor([1.0] * 3 + [-1.0] * 3))
+    losses, clipped = grpo._clipped_loss(logprobs, torch.tensor([1.0] * 3 + [-1.0] * 3), 0.2, 0.2)
     losses.sum().backward()
     assert logprobs.grad.tolist() == pytest.approx([-0.7, -1, 0, 0, 1, 1.3])
     assert torch.equal(clipped, logprobs.grad == 0)

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import re
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -10,11 +9,9 @@ from importlib.metadata import version
 import _grpokern
 from grpokern._base.checks import check_device_name
 from grpokern._cli import evaluate, profile, train, tune
-from grpokern._cli.terminal import printable
+from grpokern.training._command import exit_status, printable
 
 _COMMANDS = {"eval": evaluate, "profile": profile, "train": train, "tune": tune}
-_NO_MEMORY = re.compile("CUDA out of memory|can't allocate memory")
-_SAVE_MEMORY = "Fewer or shorter completions at a time need less, and so does a smaller model or data set."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,27 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(add(name, module.SUMMARY))
         runners[name] = module.run
     args = parser.parse_args(argv)
-    try:
-        runners[args.command](args)
-    except KeyboardInterrupt:
-        return 130
-    except Exception as error:
-        if (message := _explain(error)) is None:
-            raise
-        lines = [f"grpokern {args.command}: {message}", *getattr(error, "__notes__", ())]
-        print(printable("\n".join(lines)), file=sys.stderr)
-        return 1
-    return 0
-
-
-def _explain(error: Exception) -> str | None:
-    """None for an error that is not the user's to mend, and so needs its traceback."""
-    # torch's allocators raise RuntimeError.
-    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error))):
-        return f"out of memory{f': {error}' if str(error) else ''}\n{_SAVE_MEMORY}"
-    if isinstance(error, ValueError | OSError | FloatingPointError):
-        return str(error) or type(error).__name__
-    return None
+    return exit_status(f"grpokern {args.command}", lambda: runners[args.command](args))
 
 
 def _info(_: argparse.Namespace) -> None:

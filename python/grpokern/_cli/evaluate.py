@@ -6,21 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from grpokern._base.checks import MAX_ROWS, integer, number
-from grpokern._cli.train import add_arguments as add_settings
-from grpokern._cli.train import config_from
 from grpokern.training._config import Config, with_data_defaults
+from grpokern.training._flags import add_flags, config_from
 
 SUMMARY = "measure a model's accuracy and pass@k"
 
 _SHARED = {"data", "prompt_column", "answer_column", "system_prompt", "max_prompt_tokens", "reward", "device"}
-_SHARED |= {"max_new_tokens", "reward_truncated"}
-_OTHERS = {setting.name for setting in dataclasses.fields(Config)} - _SHARED
+_SHARED |= {"max_new_tokens", "reward_truncated", "top_p", "stop", "chat_template_kwargs"}
+_OTHERS = {"config", *(setting.name for setting in dataclasses.fields(Config))} - _SHARED
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", required=True, help="hub id or folder, such as a run's model or adapter")
-    add_settings(parser, skip=_OTHERS)
+    add_flags(parser, skip=_OTHERS)
     add("--held-out", action="store_true", help="only the problems that training on this data holds out")
     add("--problems", type=int, metavar="N", help="most problems to use (default: all; 256 with --held-out)")
     add("-n", "--samples", type=int, default=1, metavar="N", help="completions of each problem (default: 1)")
@@ -32,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = dataclasses.replace(config_from(args, skip=_OTHERS), model=args.model, seed=args.seed)
+    config = dataclasses.replace(config_from(args, Config, skip=_OTHERS), model=args.model, seed=args.seed)
     config = with_data_defaults(config, None)
     n = integer("samples", args.samples, 1, MAX_ROWS)
     ks = sorted({integer("k", k, 1, n) for k in args.k or [n, *(1 << p for p in range(n.bit_length()))]})
@@ -42,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
         integer("problems", args.problems, 1, MAX_ROWS)
 
     from grpokern._base.atomic import replacing
-    from grpokern.training._batch import sample_record
+    from grpokern.training._batch import check_rewarded, sample_record, with_reward_metrics
     from grpokern.training._evaluation import mean_reward, pass_at
     from grpokern.training._ranks import find_ranks
     from grpokern.training._run.logs import json_line
@@ -50,16 +49,17 @@ def run(args: argparse.Namespace) -> None:
     ranks, out = find_ranks(config.device), args.out and Path(args.out).expanduser()
     if out:
         ranks.on_first(lambda: _check_new(out))
-    problems, batch = _sample(config, args, ranks)
+    batch = _sample(config, args, ranks)
+    check_rewarded(batch)
 
     rewards = batch.rewards.numpy()
     result = {"model": config.model, "data": config.data, "samples": n, "temperature": args.temperature}
     result |= {"accuracy": pass_at(1, rewards), "pass_at_k": {k: pass_at(k, rewards) for k in ks}}
-    result = batch.with_reward_metrics(result | {"max_new_tokens": config.max_new_tokens} | mean_reward(batch))
+    result = with_reward_metrics(batch, result | {"max_new_tokens": config.max_new_tokens} | mean_reward(batch))
     ranks.say(json_line(result).rstrip() if args.json else _table(result))
     if out and ranks.index == 0:
         with replacing(out) as file:
-            file.writelines(json_line(sample_record(batch, problems, row)).encode() for row in range(rewards.size))
+            file.writelines(json_line(sample_record(batch, row)).encode() for row in range(rewards.size))
             _check_new(out)  # another command may have made it by now
 
 
@@ -69,16 +69,17 @@ def _check_new(path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
 
 
-def _sample(config: Config, args: argparse.Namespace, ranks: Any) -> tuple[Any, Any]:
+def _sample(config: Config, args: argparse.Namespace, ranks: Any) -> Any:
     import torch
 
     from grpokern import grpo
     from grpokern._data.load import load_eval_problems, load_problems
     from grpokern._models.loading import load_model, load_tokenizer
+    from grpokern._rollout.prompts import check_template_kwargs
     from grpokern.rewards._functions import load_reward, needs_answers
-    from grpokern.training._clock import Clock
-    from grpokern.training._task import Task
+    from grpokern.training._setup import Setup, task_for
 
+    check_template_kwargs(config.chat_template_kwargs)
     reward = None if config.reward is None else load_reward(config.reward)
     reading: dict[str, Any] = {"prompt_column": config.prompt_column, "answer_column": config.answer_column}
     reading["need_answers"] = needs_answers(reward)
@@ -95,12 +96,8 @@ def _sample(config: Config, args: argparse.Namespace, ranks: Any) -> tuple[Any, 
     # The precision that training samples in.
     dtype = torch.bfloat16 if ranks.device.type == "cuda" else torch.float32
     model = load_model(config.model, dtype=dtype, device=ranks.device)
-    prompting: dict[str, Any] = {"max_prompt_tokens": config.max_prompt_tokens, "system_prompt": config.system_prompt}
-    task = Task(tokenizer, reward, problems, model.config.max_position_embeddings, **prompting)
-    problems = task.fitting(problems)
-    sampling = grpo._sampling(0, config) | {"n": args.samples, "temperature": args.temperature}
-    sampling["progress"] = False if ranks.index else None
-    return problems, grpo._sample(model, task, problems, sampling, config, ranks, Clock(ranks.device))
+    setup = Setup(config, ranks, model, task_for(config, model, tokenizer, reward, problems, None), [], problems)
+    return grpo._sample(setup, setup.held_out, args.samples, 0, seed=setup.seed(0), temperature=args.temperature)
 
 
 def _table(result: dict[str, Any]) -> str:

@@ -41,7 +41,7 @@ def on_step(step: Step, config: Config) -> Iterator[str]:
             f"The optimizer takes {shares['optimizer']:.0%} of a step whatever the batch, "
             "so a larger batch would spread it over more samples."
         )
-    if (equal := step["zero_advantage_share"]) >= 0.5 and not config.kl_coef:
+    if (equal := step["zero_advantage_share"]) >= 0.5 and not (config.kl_coef or config.dynamic_sampling):
         yield (
             f"{equal:.0%} of the groups had equal rewards, teach nothing and skip the update. "
             "Expect a longer update once their rewards differ."

@@ -13,10 +13,11 @@ from grpokern._perf.advice import on_decode, on_step
 from grpokern._perf.decode import Decode, DecodeProfiler
 from grpokern._perf.device import describe
 from grpokern._perf.step import Step, add_busy_times, time_step
-from grpokern._perf.workload import made_up_state
+from grpokern._perf.workload import made_up_setup
 from grpokern.training._config import Config
 from grpokern.training._policy import load_policy
 from grpokern.training._ranks import find_ranks
+from grpokern.training._setup import prepare
 
 
 class Report(TypedDict):
@@ -37,23 +38,22 @@ def profile(
         raise ValueError("it measures one device: run it without torchrun, with one rank's share of the prompts")
     config = replace(config, learning_rate=0.0, eval_problems=0)
     model = _model(config, ranks.device, decode_only, random_weights)
-    state = made_up_state(config, model, prompt_length) if prompt_length else grpo._prepare(config, model=model)
-    config = state.config
+    setup = made_up_setup(config, model, prompt_length) if prompt_length else prepare(config, model=model)
+    config, optimizer = setup.config, grpo._optimizer(setup)
     assert config.max_new_tokens is not None
-    problems = [state.problems[index] for index in grpo._choose(len(state.problems), 2, config)]
-    prompts = [state.task.prompt_ids(problem) for problem in problems]
+    prompts = [setup._task.prompt_ids(problem) for problem in setup.choose(2)]
 
     # All plain timings come before the first trace, after which launches may stay slower.
     print("Timing the rollout", file=sys.stderr)
     options = {"temperature": config.temperature, **sampling}
-    profiler, step = DecodeProfiler(state.model, prompts, config.group_size, config.max_new_tokens, **options), None
+    profiler, step = DecodeProfiler(setup.model, prompts, config.group_size, config.max_new_tokens, **options), None
     if not decode_only:
         print("Timing two training steps", file=sys.stderr)
-        step = time_step(state)
+        step = time_step(setup, optimizer)
     print("Tracing", file=sys.stderr)
     decode = profiler.finish()
     if step and ranks.device.type == "cuda":
-        add_busy_times(step, state)
+        add_busy_times(step, setup, optimizer)
 
     advice = [*(on_step(step, config) if step else []), *on_decode(decode)]
     data = None if prompt_length else config.data

@@ -6,6 +6,8 @@ import torch
 
 from grpokern import grpo
 from grpokern._perf.trace import busy_seconds, trace
+from grpokern.training import Setup
+from grpokern.training._batch import describe
 from grpokern.training._clock import PHASES
 
 
@@ -24,27 +26,27 @@ class Step(TypedDict):
     device_bytes: int | None
 
 
-def time_step(state: grpo._State) -> Step:
+def time_step(setup: Setup, optimizer: torch.optim.Optimizer) -> Step:
     """The second step: the first compiles, and makes the optimizer's state."""
-    device = state.ranks.device
+    device = setup.device
     gpu = device.type == "cuda"
-    grpo._step(state, 1)
+    grpo._step(setup, optimizer, 1)
     if gpu:
         torch.cuda.reset_peak_memory_stats(device)
-    metrics = grpo._step(state, 2)[0]
+    metrics, sampled = grpo._step(setup, optimizer, 2)
     return Step(
         seconds=metrics["step_seconds"],
         phases=[Phase(name=name, seconds=metrics[f"{name}_seconds"], gpu_busy_seconds=None) for name in PHASES],
-        mean_length=metrics["length"],
+        mean_length=describe(sampled)["length"],
         zero_advantage_share=metrics["zero_advantage_share"],
         peak_bytes=torch.cuda.max_memory_allocated(device) if gpu else None,
         device_bytes=torch.cuda.get_device_properties(device).total_memory if gpu else None,
     )
 
 
-def add_busy_times(step: Step, state: grpo._State) -> None:
+def add_busy_times(step: Step, setup: Setup, optimizer: torch.optim.Optimizer) -> None:
     """Traces the timed step again. With a learning rate of 0 it draws the same samples."""
-    spans, ranges = trace(lambda: grpo._step(state, 2), state.ranks.device, ranges=True)
+    spans, ranges = trace(lambda: grpo._step(setup, optimizer, 2), setup.device, ranges=True)
     for phase in step["phases"]:
         own = [marked for marked in ranges if marked.name == f"grpokern.{phase['name']}"]
         busy = sum(busy_seconds(spans, marked.start, marked.end) for marked in own)

@@ -7,8 +7,8 @@ from typing import Any
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from grpokern import grpo
-from grpokern.training._config import Config
+from grpokern.training import Config, Setup
+from grpokern.training._setup import prepare
 
 
 def random_prompts(vocab: int, count: int, length: int) -> list[list[int]]:
@@ -27,15 +27,15 @@ def as_words(ids: list[int]) -> str:
     return " ".join(f"<{token}>" for token in ids)
 
 
-def made_up_state(config: Config, model: Any, prompt_length: int) -> grpo._State:
-    """The loop's state with random prompts, no EOS, and mixed rewards in every group. `model` loses its EOS."""
+def made_up_setup(config: Config, model: Any, prompt_length: int) -> Setup:
+    """The loop's setup with random prompts, no EOS, and mixed rewards in every group. `model` loses its EOS."""
     if prompt_length >= (context := model.config.max_position_embeddings):
         raise ValueError(f"the prompt length is {prompt_length}, but the model's context is {context}")
     model.config.eos_token_id = model.generation_config.eos_token_id = None
     vocab = model.config.vocab_size
     rows = [{"prompt": as_words(ids)} for ids in random_prompts(vocab, config.prompts_per_step, prompt_length)]
     config = dataclasses.replace(config, eval_problems=0, reward_truncated=True)
-    return grpo._prepare(config, _alternating, rows, model=model, tokenizer=word_tokenizer(vocab))
+    return prepare(config, _alternating, rows, model=model, tokenizer=word_tokenizer(vocab))
 
 
 def _alternating(completions: list[str], **_: Any) -> list[float]:

@@ -1,6 +1,6 @@
 """Rewarded completions, and what the logs say about them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -10,39 +10,78 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from grpokern._base.public import public
 from grpokern._data.load import Problem
 from grpokern._rollout.result import Rollout
 from grpokern.rewards._grading import Grades
 
+_ROW_LISTS = ("prompt_ids", "completion_ids", "truncated", "texts", "extras")
 
-@dataclass(frozen=True)
+
+@public("grpokern.training")
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Batch:
-    """One row per completion; a problem's rows are adjacent. The tensors are on the CPU."""
+    """Rewarded completions, from `Setup.sample`: a group of adjacent rows for each problem. Tensors are on the CPU."""
 
+    problems: list[Problem]  # one for each group
+    rewards: Tensor  # [groups, group size], float64, NaN where no reward applied
     prompt_ids: list[list[int]]
     completion_ids: list[list[int]]
     logprobs: Tensor  # [rows, longest], as sampled
-    rewards: Tensor  # [problems, group size], NaN where no reward applied
     truncated: list[bool]
     texts: list[str]
-    reward_metrics: dict[str, float]  # from the reward's log_metric
-    extras: list[dict[str, Any]]  # from its log_extra
+    extras: list[dict[str, Any]]  # from the reward's log_extra
+    reward_metrics: dict[str, float]  # from its log_metric
 
     @property
-    def mixed(self) -> Tensor:
-        """For each group, whether its rewards differ."""
-        return self.rewards.nan_to_num(-torch.inf).amax(1) > self.rewards.nan_to_num(torch.inf).amin(1)
+    def group_means(self) -> Tensor:
+        """[groups, 1]: the mean of the rewards that applied. Equal rewards give exactly their value."""
+        means = self.rewards.nanmean(1)
+        highest = self.rewards.nan_to_num(-torch.inf).amax(1)
+        return means.where(mixed(self) | means.isnan(), highest)[:, None]
 
-    def with_reward_metrics(self, record: dict[str, Any]) -> dict[str, Any]:
-        """A reward's metric can't take the place of one of ours."""
-        return record | self.reward_metrics | record
+    def select(self, groups: Iterable[int]) -> "Batch":
+        """These groups, in this order. `reward_metrics` stay those of the whole."""
+        groups, n = list(groups), self.rewards.shape[1]
+        rows = [group * n + member for group in groups for member in range(n)]
+        return Batch(
+            problems=[self.problems[group] for group in groups],
+            rewards=self.rewards[groups],
+            logprobs=self.logprobs[rows],
+            reward_metrics=self.reward_metrics,
+            **{name: [getattr(self, name)[row] for row in rows] for name in _ROW_LISTS},
+        )
+
+    @staticmethod
+    def join(batches: Sequence["Batch"]) -> "Batch":
+        """Batches of one group size, end to end. A reward's metrics are averaged by their numbers of rows."""
+        if len(batches) == 1:
+            return batches[0]
+        longest = max(part.logprobs.shape[1] for part in batches)
+
+        def chained(name: str) -> list[Any]:
+            return list(chain.from_iterable(getattr(part, name) for part in batches))
+
+        def mean(name: str) -> float:
+            having = [part for part in batches if name in part.reward_metrics]
+            return float(np.average([p.reward_metrics[name] for p in having], weights=[len(p.texts) for p in having]))
+
+        return Batch(
+            problems=chained("problems"),
+            rewards=torch.cat([part.rewards for part in batches]),
+            logprobs=torch.cat([pad(part.logprobs, (0, longest - part.logprobs.shape[1])) for part in batches]),
+            reward_metrics={name: mean(name) for name in chained("reward_metrics")},
+            **{name: chained(name) for name in _ROW_LISTS},
+        )
 
 
 def rewarded(rollout: Rollout, grades: Grades, n: int, reward_truncated: bool) -> Batch:
+    """Without its problems."""
     rewards = torch.tensor(grades.values, dtype=torch.float64)
     if not reward_truncated:
         rewards[torch.tensor(rollout.truncated) & ~rewards.isnan()] = 0
     return Batch(
+        problems=[],
         prompt_ids=rollout.prompt_ids,
         completion_ids=rollout.completion_ids,
         logprobs=rollout.logprobs.cpu(),
@@ -54,30 +93,22 @@ def rewarded(rollout: Rollout, grades: Grades, n: int, reward_truncated: bool) -
     )
 
 
-def joined(shares: Sequence[Batch | None]) -> Batch:
-    """The ranks' batches, end to end."""
-    parts = [part for part in shares if part is not None]
-    if len(parts) == 1:
-        return parts[0]
-    longest = max(part.logprobs.shape[1] for part in parts)
+def mixed(batch: Batch) -> Tensor:
+    """For each group, whether its rewards differ."""
+    return batch.rewards.nan_to_num(-torch.inf).amax(1) > batch.rewards.nan_to_num(torch.inf).amin(1)
 
-    def rows(name: str) -> list[Any]:
-        return list(chain.from_iterable(getattr(part, name) for part in parts))
 
-    def mean(name: str) -> float:
-        having = [part for part in parts if name in part.reward_metrics]
-        return float(np.average([p.reward_metrics[name] for p in having], weights=[len(p.texts) for p in having]))
+def check_rewarded(batch: Batch) -> None:
+    """Of a run's first batch, where no reward at all means that it does not fit the data."""
+    if batch.rewards.isnan().all():
+        raise ValueError(
+            f"reward gave None for all of the first {len(batch.texts)} completions, from {batch.problems[0].where}"
+        )
 
-    return Batch(
-        prompt_ids=rows("prompt_ids"),
-        completion_ids=rows("completion_ids"),
-        logprobs=torch.cat([pad(part.logprobs, (0, longest - part.logprobs.shape[1])) for part in parts]),
-        rewards=torch.cat([part.rewards for part in parts]),
-        truncated=rows("truncated"),
-        texts=rows("texts"),
-        reward_metrics={name: mean(name) for name in rows("reward_metrics")},
-        extras=rows("extras"),
-    )
+
+def with_reward_metrics(batch: Batch, record: dict[str, Any]) -> dict[str, Any]:
+    """A reward's metric can't take the place of one of ours."""
+    return record | batch.reward_metrics | record
 
 
 def describe(batch: Batch) -> dict[str, float]:
@@ -90,17 +121,17 @@ def describe(batch: Batch) -> dict[str, float]:
 
 def telling_rows(batch: Batch) -> list[int]:
     """All rows, those most worth reading first: groups that teach something, and in each its best and worst."""
-    n, mixed = batch.rewards.shape[1], batch.mixed.tolist()
+    n, differing = batch.rewards.shape[1], mixed(batch).tolist()
     ranked = batch.rewards.nan_to_num(-torch.inf).argsort(dim=1, descending=True, stable=True).tolist()
-    groups = sorted(range(len(ranked)), key=lambda group: not mixed[group])
+    groups = sorted(range(len(ranked)), key=lambda group: not differing[group])
     return [group * n + ranked[group][place] for group in groups for place in (0, -1, *range(1, n - 1))[:n]]
 
 
-def sample_record(batch: Batch, problems: list[Problem], row: int) -> dict[str, Any]:
+def sample_record(batch: Batch, row: int) -> dict[str, Any]:
     group, member = divmod(row, batch.rewards.shape[1])
     return {
-        "problem": problems[group].where,
-        "prompt": problems[group].prompt,
+        "problem": batch.problems[group].where,
+        "prompt": batch.problems[group].prompt,
         "completion": batch.texts[row],
         "reward": batch.rewards[group, member].item(),
         "truncated": batch.truncated[row],

@@ -6,10 +6,15 @@ from contextlib import contextmanager
 
 import torch
 
+from grpokern._base.public import public
+
 PHASES = ("rollout", "reward", "update", "optimizer")
 
 
+@public("grpokern.training")
 class Clock:
+    """Times a step from the moment that it is made, and the phases in it."""
+
     def __init__(self, device: torch.device) -> None:
         self._device, self._start = device, time.perf_counter()
         self._seconds = dict.fromkeys(PHASES, 0.0)
@@ -22,8 +27,9 @@ class Clock:
             yield
             if self._device.type == "cuda":
                 torch.cuda.current_stream(self._device).synchronize()
-            self._seconds[name] += time.perf_counter() - start
+            self._seconds[name] = self._seconds.get(name, 0.0) + time.perf_counter() - start
 
     def read(self) -> dict[str, float]:
+        """`NAME_seconds` for each phase, and `step_seconds`."""
         whole = {"step_seconds": time.perf_counter() - self._start}
         return {f"{name}_seconds": seconds for name, seconds in self._seconds.items()} | whole

@@ -17,7 +17,8 @@ def mean_reward(batch: Batch) -> dict[str, Any]:
     means = batch.rewards.nanmean(1).numpy()
     means = means[~np.isnan(means)]
     mean, stderr = (float(means.mean()), _stderr(means)) if means.size else (math.nan, math.nan)
-    return {**describe(batch), "reward": mean, "reward_stderr": stderr, "problems": means.size}
+    counts = {"problems": means.size, "samples": batch.rewards.shape[1]}
+    return {**describe(batch), "reward": mean, "reward_stderr": stderr, **counts}
 
 
 def pass_at(k: int, rewards: NDArray[np.float64]) -> dict[str, float]:

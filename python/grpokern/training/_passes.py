@@ -7,17 +7,18 @@ import bisect
 import gc
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from grpokern._base.device import available_bytes, free_bytes
+from grpokern._base.device import available_bytes, free_bytes, upload
+from grpokern._base.public import public
 from grpokern._models.update import pass_bytes
 from grpokern.training._batch import Batch
 from grpokern.training._config import Config
-
-T = TypeVar("T")
 
 _CPU_TOKENS = 4096  # fixed, so that a run's rounding does not depend on what else the machine is doing
 _FEWEST_TOKENS = 1024  # where the estimate allows fewer, only running out of memory goes lower
@@ -27,23 +28,38 @@ _DRIVER_BYTES = 256 << 20  # left free for CUDA graphs and NCCL, which can't tak
 _SHRINK = 0.75
 
 
+@public("grpokern.training")
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Pass:
+    """The rows of a batch that go through the model together, from `Setup.run_passes`."""
+
+    prompt_ids: list[list[int]]
+    completion_ids: list[list[int]]
+    # Picks them from a tensor `[the batch's rows, tokens or 1]` on the model's device, cut to their longest.
+    index: tuple[Tensor, slice]
+
+
+OnePass = Callable[[Pass], Mapping[str, Tensor] | None]
+Sums = tuple[list[str], Tensor]  # names, and their values on the device
+
+
 class Passes:
     def __init__(self, model: Any, config: Config) -> None:
         self._model, self._asked = model, config.micro_batch_tokens
         self._ceiling = math.inf  # lowered when memory runs out
         self._fixed_bytes, self._token_bytes = pass_bytes(model)
 
-    def run(self, groups: Sequence[range], batch: Batch, one_pass: Callable[[list[int]], T]) -> list[T]:
+    def run(self, groups: Sequence[range], batch: Batch, one_pass: OnePass) -> list[Sums]:
         """Calls `one_pass` until it has had every row once. The model must have no gradient yet.
 
         A backward pass that runs out of memory has already added to some gradients, so all passes start again.
         """
         while True:
-            results: list[T] = []
+            results: list[Sums] = []
             cuts = self._cut(groups, batch)
             try:
                 for rows in cuts:
-                    results.append(one_pass(rows))
+                    results.append(self._one(rows, batch, one_pass))
                 break
             except torch.OutOfMemoryError as error:
                 tokens = count_tokens(cuts[len(results)], batch)
@@ -62,6 +78,12 @@ class Passes:
         if self._model.device.type == "cuda" and free_bytes(self._model.device) < _DRIVER_BYTES:
             torch.cuda.empty_cache()
         return results
+
+    def _one(self, rows: list[int], batch: Batch, one_pass: OnePass) -> Sums:
+        prompts, completions = [batch.prompt_ids[row] for row in rows], [batch.completion_ids[row] for row in rows]
+        index = upload(torch.tensor(rows), self._model.device), slice(max(map(len, completions)))
+        sums = one_pass(Pass(prompt_ids=prompts, completion_ids=completions, index=index))
+        return (list(sums), torch.stack([value.detach() for value in sums.values()])) if sums else ([], torch.empty(0))
 
     def _cut(self, groups: Sequence[range], batch: Batch) -> list[list[int]]:
         device = self._model.device

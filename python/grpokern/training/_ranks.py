@@ -19,10 +19,8 @@ import torch.distributed as dist
 from accelerate import PartialState
 from tqdm.auto import tqdm
 
-from grpokern._data.load import Problem
 from grpokern._models.loading import find_device
 from grpokern._rollout import engine
-from grpokern.training._task import Task
 
 T = TypeVar("T")
 
@@ -83,8 +81,8 @@ class Ranks:
     def agree(self, values: dict[str, Any]) -> None:
         for index, theirs in enumerate(everyones := self.gather(lambda: values)):
             for name, first in everyones[0].items():
-                if theirs[name] != first:
-                    raise ValueError(f"{name} is {first!r} on rank 0 and {theirs[name]!r} on rank {index}")
+                if theirs.get(name) != first:
+                    raise ValueError(f"{name} is {first!r} on rank 0 and {theirs.get(name)!r} on rank {index}")
 
     def sum_gradients(self, parameters: Sequence[torch.Tensor]) -> None:
         if self.messages is None:
@@ -102,14 +100,6 @@ class Ranks:
         if self.index == 0:
             with tqdm.external_write_mode():
                 print(text, flush=True)
-
-
-def equals_adjacent(problems: list[Problem], task: Task) -> list[Problem]:
-    """The order in which the engine numbers rows for their noise, so that shares can be cut from it."""
-    by_prompt: dict[tuple[int, ...], list[Problem]] = {}
-    for problem in problems:
-        by_prompt.setdefault(tuple(task.prompt_ids(problem)), []).append(problem)
-    return [problem for equals in by_prompt.values() for problem in equals]
 
 
 def find_ranks(device: str | None) -> Ranks:

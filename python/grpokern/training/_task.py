@@ -28,10 +28,11 @@ class Task:
         *,
         max_prompt_tokens: int | None = None,
         system_prompt: str | None = None,
+        template_kwargs: dict[str, Any] | None = None,
         now: datetime | None = None,
     ) -> None:
         """`now` is the time that a chat template sees, so that a run has the same prompts on the day it resumes."""
-        self.tokenizer = tokenizer
+        self.tokenizer, self._template_kwargs = tokenizer, template_kwargs
         self._columns = sorted({name for problem in problems for name in problem.columns if isinstance(name, str)})
         self._grader = Grader(functions_of(reward), self._columns)
         self._longest = math.inf if max_prompt_tokens is None else max_prompt_tokens
@@ -44,6 +45,8 @@ class Task:
             if (key := (id(problem.prompt), problem.is_question)) not in encoded:
                 encoded[key] = self._encode(problem, system_prompt, now)
             self._ids[problem] = encoded[key]
+        if template_kwargs and all(isinstance(p.model_input(tokenizer, system_prompt), str) for p in problems):
+            warnings.warn("chat_template_kwargs has no effect: no prompt goes through a chat template", stacklevel=2)
         if past := [problem for problem in problems if context <= self._length(problem) <= self._longest]:
             raise ValueError(
                 f"{past[0].where}: the prompt has {self._count(past[0])} tokens; the model's context is {context}. "
@@ -56,7 +59,9 @@ class Task:
             raise ValueError(f"{problem.where}: the prompt is a chat, but the model's tokenizer has no chat template")
         try:
             prompt = problem.model_input(self.tokenizer, system_prompt)
-            return array("i", encode_prompts([prompt], self.tokenizer, context=self._room, now=now)[0])
+            keywords = self._template_kwargs
+            (ids,) = encode_prompts([prompt], self.tokenizer, context=self._room, now=now, template_kwargs=keywords)
+            return array("i", ids)
         except FarTooLong:
             return array("i")
         except Exception as error:  # a chat template is a program, and may raise anything

@@ -1,5 +1,6 @@
 """Writes a model and its tokenizer as a folder that `from_pretrained` opens."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,18 @@ from transformers.utils import GENERATION_CONFIG_NAME, logging
 from grpokern._base.atomic import replace_files
 
 
-def export(folder: Path, model: Any, tokenizer: Any) -> None:
-    """Of a PEFT model, only the adapters."""
+def export(folder: Path, model: Any, tokenizer: Any, finish: Callable[[Path], None] | None = None) -> None:
+    """Of a PEFT model, only the adapters. `finish` may add to the files before they are put in place."""
+
+    def write(to: Path) -> None:
+        _save(to, model, tokenizer)
+        if finish:
+            finish(to)
+
     # Or each checkpoint would leave a progress bar in the terminal.
     hook = logging.set_tqdm_hook(lambda bar, args, keywords: bar(*args, **keywords | {"disable": True}))
     try:
-        replace_files(folder, lambda to: _save(to, model, tokenizer))
+        replace_files(folder, write)
     finally:
         logging.set_tqdm_hook(hook)
 

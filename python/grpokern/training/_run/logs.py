@@ -1,6 +1,5 @@
 """A run's JSONL logs, and the Accelerate trackers that mirror their numbers."""
 
-import dataclasses
 import json
 import os
 from pathlib import Path
@@ -11,6 +10,7 @@ from accelerate.tracking import TensorBoardTracker, WandBTracker, get_available_
 
 from grpokern._base.atomic import replacing, writing
 from grpokern.training._config import Config, tracker_names
+from grpokern.training._fields import json_settings
 
 KEPT = ("metrics", "eval")  # in the checkpoint too
 
@@ -40,7 +40,9 @@ class Logs:
             _drop_after(step, folder / "samples.jsonl")
 
     def start_trackers(self, config: Config, step: int, on_cpu: bool) -> None:
-        settings = {name: value for name, value in dataclasses.asdict(config).items() if value is not None}
+        given = {name: value for name, value in json_settings(config).items() if value is not None}
+        # TensorBoard takes only numbers and strings.
+        settings = {name: json.dumps(v) if isinstance(v, list | dict) else v for name, v in given.items()}
         for name in tracker_names(config):
             PartialState(cpu=on_cpu)  # the trackers ask it which process they are in
             tracker: Any

@@ -21,7 +21,7 @@ def why_stalled(metrics: list[dict[str, Any]], max_new_tokens: int | None) -> st
     if not rewards:
         return f"{fact}: the reward was None for every completion. Check that it applies to this data"
     return (
-        f"{fact}: in every group all completions had the same reward, {fmean(rewards):.3g} on average. Check the "
-        "reward against samples.jsonl. If the problems are too hard or too easy, change data, or raise group_size, "
-        "prompts_per_step or temperature"
+        f"{fact}: no completion had an advantage, as when all in a group have the same reward, {fmean(rewards):.3g} on "
+        "average. Check the reward against samples.jsonl. If the problems are too hard or too easy, change data, or "
+        "raise group_size, prompts_per_step or temperature"
     )
