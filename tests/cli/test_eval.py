@@ -1,6 +1,7 @@
 import itertools
 import json
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -74,3 +75,20 @@ def test_held_out_repeats_the_last_evaluation_of_a_run(config, flags, capsys, lo
     assert main(["eval", "--model", str(folder / saved), *flags, "--device", "cpu", "--held-out", "--json"]) == 0
     result = json.loads(capsys.readouterr().out) | {"step": 2}
     assert records(folder, "eval")[-1].items() <= result.items()
+
+
+def test_the_command_takes_training_s_sampling_and_template_settings(start, flags, tmp_path):
+    model = shutil.copytree(start, tmp_path / "chat")
+    (model / "chat_template.jinja").write_text("{{ raise_exception('no') if not fine }}{{ messages[0].content }}")
+    command = ["eval", "--model", str(model), *flags, "--device", "cpu", "-n", "2", "--system-prompt", "Be brief"]
+    assert main(command) == 1
+    command += ["--chat-template-kwargs", '{"fine": true}']
+
+    def completions(name, *more):
+        assert main([*command, *more, "--out", str(tmp_path / f"{name}.jsonl")]) == 0
+        return [row["completion"] for row in records(tmp_path, name)]
+
+    plain = completions("plain")
+    assert len(set(plain)) > 1 == len(set(completions("narrow", "--top-p", "1e-6")))  # the prompts are all one
+    stop = next(letter for text in plain for letter in text[:-1] if letter.isascii())
+    assert completions("stopped", f"--stop={stop}") == ["".join(text.partition(stop)[:2]) for text in plain]

@@ -181,7 +181,7 @@ def test_it_times_the_users_reward_on_the_users_data(tmp_path, monkeypatch, prof
     source = "import time\ndef slow(completions, **_):\n    time.sleep(0.2)\n    return [1.0] * len(completions)\n"
     (tmp_path / "slow_reward.py").write_text(source)
     flags = f"--random-weights --device cpu --data {tmp_path}/rows.jsonl --reward {tmp_path}/slow_reward.py:slow"
-    report = run_profile(tmp_path, *flags.split(), "--reward-truncated")
+    report = run_profile(tmp_path, *flags.split(), "--reward-truncated", "--top-p", "0.9", "--stop", "<9>")
     assert report["step"]["phases"][1]["seconds"] >= 0.2
     assert report["decode"]["prompt_tokens"] == 3
     assert any("100% of the groups had equal rewards" in sentence for sentence in report["advice"])
@@ -197,6 +197,7 @@ def test_a_prompt_past_the_context_is_refused(tmp_path, capsys):
     ("flags", "message"),
     [
         ("--reward a:b", "--reward needs --data"),
+        ("--stop a", "--stop needs --data"),
         ("--prompt-length 0", "at least 1"),
         ("--max-new-tokens 1", "at least 2"),
         ("--group-size 0", "group_size"),

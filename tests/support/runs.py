@@ -69,3 +69,15 @@ def assert_same_run(folder, other):
     for log in "metrics", "eval", "samples":
         assert records(folder, log) == records(other, log)
     torch.testing.assert_close(weights(folder / "model"), weights(other / "model"), atol=0, rtol=0)
+
+
+def data_on_disk(folder):
+    """Settings that name ROWS and low_token."""
+    (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
+    return {"data": str(folder / "rows.jsonl"), "reward": "runs:low_token"}
+
+
+def flags_of(config):
+    """For settings that are numbers or text."""
+    given = {name: value for name, value in vars(config).items() if value != getattr(grpo.Config, name)}
+    return [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]

@@ -153,6 +153,27 @@ def test_a_format_1_run_resumes(config, tmp_path, monkeypatch):
     assert (folder / "metrics.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize("name", ["whole", "lora"])
+def test_a_format_2_run_resumes(config, tmp_path, monkeypatch, name):
+    """The fixtures are two steps by the release that wrote format 2, and its weights after a third."""
+    monkeypatch.chdir(tmp_path)
+    fixtures = Path(__file__).parents[1] / "support/format2_runs"
+    folder = shutil.copytree(fixtures / name, tmp_path / "old")
+    save_start("start", hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
+    shutil.copy(fixtures / "start.safetensors", "start/model.safetensors")
+    logs = {log: records(folder, log) for log in ("metrics", "samples")}
+    settings = json.loads((folder / "run.json").read_text())["config"] | {"out": folder, "resume": True, "steps": 3}
+    with pytest.raises(ValueError, match=r"clip_high was 0\.2 and is now 0\.28"):
+        grpo.train(grpo.Config(**settings, clip_high=0.28), low_token, ROWS)
+
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        grpo.train(grpo.Config(**settings), low_token, ROWS)
+    assert all(records(folder, log)[: len(lines)] == lines for log, lines in logs.items())
+    trained = torch.load(folder / "checkpoint.pt")["model"]
+    torch.testing.assert_close(trained, torch.load(fixtures / f"{name}_step3.pt"), atol=2e-5, rtol=0)  # 2% of a step
+    assert weights(folder / "model") and json.loads((folder / "run.json").read_text())["format"] == 2
+
+
 def test_lora_saves_an_adapter_and_a_merged_model(config, tmp_path, monkeypatch):
     monkeypatch.chdir(Path(config.model).parent)
     folder = grpo.train(replace(config, model=Path(config.model).name, **LORA), low_token, ROWS)

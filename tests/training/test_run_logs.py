@@ -52,7 +52,7 @@ def own_accelerate_state(monkeypatch):
 
 def test_tensorboard_shows_each_step_once_after_a_resume(config, own_accelerate_state):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    config = replace(config, steps=4, save_every=2, report_to="tensorboard")
+    config = replace(config, steps=4, save_every=2, report_to="tensorboard", stop=["a", "b"])
 
     def interrupted(trainer_state, **columns):
         if trainer_state.global_step == 3:

@@ -225,3 +225,10 @@ def test_passes_fit_a_memory_cap(backend, settings, recwarn):
     assert not [warning for warning in recwarn if "out of memory" in str(warning.message)]
     ours, theirs = (torch.cat([part.flatten() for part in parts]) for parts in (take_gradient(state), expected))
     assert (ours - theirs).norm() < 0.05 * theirs.norm()
+
+
+def test_passes_refuse_a_gradient_that_a_retry_would_drop():
+    state = prepare(tiny_model("qwen2"))
+    accumulate(state, batch := random_batch(state.model, REWARDS))
+    with pytest.raises(RuntimeError, match="already has a gradient"):
+        accumulate(state, batch)

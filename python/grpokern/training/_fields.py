@@ -1,7 +1,6 @@
 """The fields of a `Config` or of a subclass: their types, and values checked against those."""
 
 import dataclasses
-import functools
 import inspect
 import json
 import math
@@ -12,7 +11,7 @@ from enum import Enum
 from numbers import Integral, Real
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NamedTuple, Union, cast, get_args, get_origin, get_type_hints
 
 
 class Setting(NamedTuple):
@@ -23,7 +22,6 @@ class Setting(NamedTuple):
     metadata: Mapping[str, Any]
 
 
-@functools.cache
 def settings_of(config_class: Any) -> tuple[Setting, ...]:
     """A field that a subclass declares again, to change its default, keeps its help and its limits."""
     metadata: dict[str, dict[str, Any]] = {}
@@ -31,7 +29,8 @@ def settings_of(config_class: Any) -> tuple[Setting, ...]:
         own = vars(base).get("__dataclass_fields__")
         for name, field in (own or {}).items():
             metadata[name] = metadata.get(name, {}) | dict(field.metadata)
-        if own is None and issubclass(base, config_class.__mro__[-2]) and (names := inspect.get_annotations(base)):
+        names = [name for name, hint in inspect.get_annotations(base).items() if "ClassVar" not in str(hint)]
+        if own is None and names and hasattr(base, "__dataclass_fields__"):
             warnings.warn(
                 f"{base.__name__} lacks @dataclass(frozen=True), so what it declares is no setting: {', '.join(names)}",
                 stacklevel=1,
@@ -85,7 +84,7 @@ def checked(name: str, value: Any, kind: Any) -> Any:
     accepted: type = {int: Integral, float: Real, Path: str}.get(kind, kind)
     if not isinstance(value, accepted) or isinstance(value, bool) != (kind is bool):
         raise TypeError(f"{name} must be of type {kind.__name__}, not {value!r}")
-    if kind is float and math.isnan(kind(value)):
+    if kind is float and math.isnan(cast(float, value)):
         raise ValueError(f"{name} must be a finite number, not nan")
     return kind(value)
 

@@ -78,16 +78,14 @@ def _json_or_text(text: str) -> Any:
 
 
 def _yaml(text: str) -> Any:
-    import yaml
+    import yaml  # type: ignore[import-untyped]
 
-    class Loader(yaml.SafeLoader):
-        pass
-
+    loader: Any = type("Loader", (yaml.SafeLoader,), {})  # our own, so that other readers of YAML are left alone
     # YAML 1.1, which PyYAML reads, takes 1e-6 for a string.
     exponent = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
-    Loader.add_implicit_resolver("tag:yaml.org,2002:float", exponent, list("-+.0123456789"))
+    loader.add_implicit_resolver("tag:yaml.org,2002:float", exponent, list("-+.0123456789"))
     try:
-        return yaml.load(text, Loader)
+        return yaml.load(text, loader)
     except yaml.YAMLError as error:
         raise ValueError(str(error)) from None
 

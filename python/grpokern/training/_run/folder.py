@@ -81,6 +81,8 @@ class Run:
 
     def prepare(self, reward: Reward | None = None) -> Setup:
         """Loads the problems, the tokenizer and the model. `reward` takes the place of `config.reward`."""
+        if not hasattr(self, "_ranks"):
+            raise RuntimeError("a Run works only in a `with` block")
         config, ranks = self._config, self._ranks
         self._setup = ranks.together(lambda: prepare(config, reward, self._dataset, ranks=ranks, now=self._began))
         return self._setup
