@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import grpokern
 from models import assert_follows
+from test_score import assert_matches_stock
 
 MODELS = os.environ.get("GRPOKERN_TEST_MODELS", "HuggingFaceTB/SmolLM2-135M-Instruct").split(",")
 pytestmark = [pytest.mark.checkpoint, pytest.mark.parametrize("name", MODELS)]
@@ -32,3 +33,11 @@ def test_sampled_logprobs_match_hf(name, target):
     n, tokens = (8, 128) if target.device.type == "cuda" else (1, 24)
     out = grpokern.generate(model, texts, n=n, max_new_tokens=tokens, eos_token_id=[], seed=0)
     assert_follows(model, out)
+
+
+def test_score_and_its_gradients_match_hf(name):
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
+    for weight in model.model.layers[0].parameters():  # whose gradients pass through all the others
+        weight.requires_grad_(True)
+    out = grpokern.generate(model, "The capital of France is", n=2, max_new_tokens=6, seed=0)
+    assert_matches_stock(model, (out.prompt_ids, out.completion_ids))

@@ -3,6 +3,7 @@
 from unittest import mock
 
 import pytest
+from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments
 
 import grpokern
 from grpokern._patch.forecast import calls_generate
@@ -50,3 +51,13 @@ def test_distillation_samples_on_the_engine(tmp_path, capsys):
     with recorded_rollouts() as rollouts:
         trainer.train()
     assert len(rollouts) == 1
+
+    trainer.args.use_vllm = True
+    grpokern.patch(grpokern.unpatch(trainer))
+    assert "training gains nothing, since vLLM samples" in capsys.readouterr().err
+
+
+def test_a_trainer_that_generates_only_to_evaluate_says_so(tmp_path, capsys):
+    args = Seq2SeqTrainingArguments(tmp_path, use_cpu=True, report_to="none")
+    grpokern.patch(Seq2SeqTrainer(tiny_model("llama"), args))
+    assert "training gains nothing, since only evaluation calls it" in capsys.readouterr().err

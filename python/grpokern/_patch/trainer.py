@@ -174,10 +174,14 @@ def _patch_other(trainer: Any, patch: _Patch) -> list[str]:
         patch.swap(trainer, "call_model_init", call_model_init)
     if not calls_generate(trainer):
         return ["training gains nothing, since it never calls model.generate, which is all that is hooked"]
+    if getattr(trainer.args, "use_vllm", False):
+        return ["training gains nothing, since vLLM samples in place of model.generate, which is all that is hooked"]
     # Never an error: we don't know whether this trainer will call generate, or with what.
     if reason := why_no_rollouts(trainer):
         hook.warn(reason, stacklevel=4)
         return []
+    if hasattr(trainer.args, "generate_during_eval") or hasattr(trainer.args, "predict_with_generate"):
+        return ["model.generate runs on the engine, but training gains nothing, since only evaluation calls it"]
     return ["model.generate runs on the engine"]
 
 

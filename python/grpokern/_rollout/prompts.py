@@ -129,7 +129,8 @@ def _check_length(text: str, tokenizer: PreTrainedTokenizerBase, name: str, cont
 
 def _apply_template(chat: Chat, tokenizer: PreTrainedTokenizerBase, template: _Template, *, tokenize: bool) -> Any:
     now, keywords = template
-    options = {"add_generation_prompt": not is_continued(chat), "continue_final_message": is_continued(chat)} | keywords
+    continued = is_continued(chat)
+    options: dict[str, Any] = {"add_generation_prompt": not continued, "continue_final_message": continued, **keywords}
     if now is not None:
         source = tokenizer.get_chat_template(keywords.get("chat_template"), keywords.get("tools"))
         options["chat_template"] = _with_clock(source, now)
