@@ -18,8 +18,8 @@ from grpokern._cli import main as grpokern
 from harness import record, wait_for_turn
 
 SETTINGS = (
-    "--prompts-per-step 64 --max-new-tokens 384 --learning-rate 5e-6 --steps 140 --save-every 140 "
-    "--eval-problems 1319 --eval-every 20"
+    "--prompts-per-step 32 --max-new-tokens 384 --steps 150 --learning-rate 1.5e-5 --warmup-steps 8 "
+    "--lr-schedule linear --save-every 150 --eval-problems 1319 --eval-every 30"
 )
 DECODINGS = {"greedy": "--temperature 0", "sampled": "--samples 4"}
 PHASES = ("rollout", "reward", "update", "optimizer", "step")

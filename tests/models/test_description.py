@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from test_score import assert_matches_stock, ragged
 from transformers import AutoConfig
 
 import grpokern
@@ -12,6 +11,7 @@ from grpokern._models.update import pass_bytes
 from grpokern._perf import tune
 from grpokern._score import layer as lean_layer
 from models import FAMILIES, assert_follows, random_prompts, tiny_model
+from test_score import assert_matches_stock, ragged
 
 
 def rollout(model, **options):
@@ -54,6 +54,14 @@ def test_layers_with_other_heads_are_refused():
     with pytest.raises(UnsupportedError, match="layer 1's heads are not those of layer 0"):
         rollout(model)
     assert_matches_stock(model, ragged())
+
+
+@pytest.mark.parametrize("family", ["mistral", "granitemoehybrid"])
+def test_a_layer_of_another_layout_is_refused(family):
+    model = tiny_model(family)
+    model.model.layers[1].self_attn = torch.nn.Identity()
+    with pytest.raises(UnsupportedError, match="not laid out as"):
+        rollout(model)
 
 
 @pytest.mark.parametrize("temperature", [0, 0.7])

@@ -8,8 +8,6 @@ from unittest import mock
 
 import pytest
 import torch
-from test_generate_errors import probe
-from test_score import assert_matches_stock, ragged
 from transformers import AutoModelForCausalLM
 from transformers.integrations import hub_kernels
 
@@ -18,6 +16,8 @@ from grpokern._rollout import engine
 from grpokern._score import layer as _hf_layer
 from hub import hub, kernelized, on_a_gpu  # noqa: F401
 from models import FAMILIES, assert_follows, random_prompts, tiny_model
+from test_generate_errors import probe
+from test_score import assert_matches_stock, ragged
 
 pytestmark = pytest.mark.usefixtures("on_a_gpu")
 KINDS = {"RMSNorm", "SiLU", "rotary_pos_emb"}

@@ -5,8 +5,6 @@ from unittest import mock
 
 import pytest
 import torch
-from test_generate_errors import probe
-from test_score import assert_matches_stock, ragged
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as activations
 from transformers.integrations.neftune import activate_neftune
 
@@ -15,6 +13,8 @@ from grpokern import UnsupportedError
 from grpokern._score import layer as _hf_layer
 from grpokern.ops import _dualkv
 from models import assert_follows, tiny_model
+from test_generate_errors import probe
+from test_score import assert_matches_stock, ragged
 
 accelerate = pytest.importorskip("accelerate")
 peft = pytest.importorskip("peft")

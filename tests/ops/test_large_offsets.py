@@ -3,11 +3,11 @@
 import pytest
 import test_decode_attention
 import test_dualkv
-import test_head
 import torch
 from conftest import select
 
 import grpokern
+import test_head
 from grpokern._score.head import linear_head
 from grpokern.ops import Layout
 from models import assert_follows, random_prompts, tiny_model

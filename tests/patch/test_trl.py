@@ -48,7 +48,7 @@ def test_every_loss(tmp_path, loss, lora, beta):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family(tmp_path, family):
-    ours, theirs = both(tmp_path, model=tiny_model(family), max_steps=1)
+    ours, theirs = both(tmp_path, model=tiny_model(family), max_steps=1, router_aux_loss_coef=0.0)
     assert_same(ours, theirs)
     assert prompts_per_update(ours) == [1] * 4
 
@@ -189,3 +189,14 @@ def test_trls_default_precision(tmp_path, backend, lora):
     ours, theirs = (torch.dist(flat(run.gradients[0]), exact) for run in runs)
     assert 0 < ours <= 1.5 * theirs
     assert runs[0].logs[0]["entropy"] == pytest.approx(runs[1].logs[0]["entropy"], rel=0.02)
+
+
+def test_a_dense_model_with_a_mixture_s_config_trains_at_trl_s_defaults(tmp_path):
+    def run(**settings):
+        trainer = make_trainer(tmp_path, model=tiny_model("granitemoehybrid"), max_steps=1, **settings)
+        assert trainer.aux_loss_enabled == (not settings)
+        return train(fix_completions(grpokern.patch(trainer, strict=True)))
+
+    default, without = run(), run(router_aux_loss_coef=0.0)
+    assert default.logs[0]["aux_loss"] == 0 and default.passes == without.passes
+    assert_same_gradients(default, without)

@@ -39,8 +39,10 @@ def test_products_count_every_weight_once_and_the_flops_that_torch_counts(lora):
 
 
 def test_a_prompt_counts_once_in_the_minimum_and_for_each_reader_in_the_bytes_moved(monkeypatch):
-    def attention(length):
-        decode = _profile_decode.DecodeProfiler(tiny_model("llama"), [[1] * length], 32, 19).finish()
+    def attention(length, prompts=1):
+        decode = _profile_decode.DecodeProfiler(
+            tiny_model("llama"), [[1] * length] * prompts, 32 // prompts, 19
+        ).finish()
         (op,) = [op for op in decode["ops"] if op["name"] == "attention"]
         return Cost(op["minimum_bytes"], op["moved_bytes"] - op["minimum_bytes"])
 
@@ -51,6 +53,7 @@ def test_a_prompt_counts_once_in_the_minimum_and_for_each_reader_in_the_bytes_mo
     assert (bare.minimum, short.minimum, long.minimum) == (320 * key, 420 * key, 1320 * key)
     assert short.extra - bare.extra == 31 * 100 * key
     assert long.extra - bare.extra == 1000 * key  # 96 queries make two tiles
+    assert attention(1001, prompts=4) == long
 
 
 def test_busy_time_is_the_union_within_the_window():

@@ -64,8 +64,9 @@ def test_fp32_weights_follow_hf(half, tied):
 
 
 @pytest.mark.parametrize("backend", ["cuda-bf16"], indirect=True)
-def test_compiled_layers_keep_the_gap_and_one_graph(backend):
-    model = tiny_model("qwen2", backend._replace(dtype=torch.float32), hidden_size=896, initializer_range=0.03)
+@pytest.mark.parametrize("family", ["qwen2", "granitemoehybrid"])
+def test_compiled_layers_keep_the_gap_and_one_graph(backend, family):
+    model = tiny_model(family, backend._replace(dtype=torch.float32), hidden_size=896, initializer_range=0.03)
     compiled = copy.deepcopy(model)
     torch.compiler.reset()
     compile_layers(compiled)

@@ -41,9 +41,12 @@ def describe(model: Any) -> Description:
     """As it is now. Nothing is kept, so that nothing goes stale."""
     decoder = find_decoder(model)
     family = FAMILIES[decoder.config.model_type]
-    frame = family.frame(decoder)
-    used = list(frame.layers)[: decoder.config.num_hidden_layers]
-    return Description(decoder, family, frame, tuple(family.layer(unwrap(module)) for module in used))
+    try:
+        frame = family.frame(decoder)
+        used = list(frame.layers)[: decoder.config.num_hidden_layers]
+        return Description(decoder, family, frame, tuple(family.layer(unwrap(module)) for module in used))
+    except AttributeError as error:
+        raise UnsupportedError(f"model: its modules are not laid out as {family.prefix}'s are: {error}") from error
 
 
 def check_positions(model: Description, tokens: int) -> None:

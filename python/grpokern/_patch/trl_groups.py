@@ -43,8 +43,6 @@ def why_rows_must_stay(trainer: Any) -> str | None:
         return "top_entropy_quantile"
     if trl.has_entropy_bonus(trainer):
         return "the entropy bonus"
-    if trainer.aux_loss_enabled:
-        return "the router's auxiliary loss"
     return None
 
 

@@ -16,13 +16,15 @@ from grpokern._models.sharding import agreed
 from grpokern._score.packing import Ids
 from grpokern._score.score import score
 
+_AUX_LOSS = "compute_aux_loss"
+
 
 class Scored(NamedTuple):
     """What the pass returns. Given in place of the model, it is returned as it is."""
 
     logprobs: Tensor
     entropy: Tensor | None
-    aux_loss: None = None
+    aux_loss: Tensor | None = None
 
 
 def _unpad(input_ids: Tensor, attention_mask: Tensor, width: int) -> tuple[list[Ids], list[Ids]]:
@@ -49,14 +51,20 @@ class Scorer:
         self.fall_back = fall_back
 
     def __call__(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(model, Scored):
-            return model
+        if not isinstance(model, Scored):
+            model = self._run(model, *args, **kwargs)
+        # TRL asks by the config alone, which for a dense model may be a mixture's. None of ours has a router.
+        if kwargs.get(_AUX_LOSS) and isinstance(model, Scored):
+            return model._replace(aux_loss=model.logprobs.new_zeros(()))
+        return model
+
+    def _run(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         call = self.signature.bind(model, *args, **kwargs).arguments
         width = call["logits_to_keep"]
         try:
             with agreed(model):
                 for name, value in call.items():
-                    if name not in trl.LOGPROBS_ARGUMENTS and value is not None and value is not False:
+                    if name not in (*trl.LOGPROBS_ARGUMENTS, _AUX_LOSS) and value is not None and value is not False:
                         raise UnsupportedError(f"the log-prob pass was given {name}, which is not supported")
                 prompts, completions = _unpad(call["input_ids"], call["attention_mask"], width)
                 longest = max(len(p) + max(len(c) - 1, 0) for p, c in zip(prompts, completions, strict=True))

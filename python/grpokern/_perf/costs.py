@@ -36,19 +36,21 @@ def step_costs(
     own: float,
     norms: int = 0,
     head_sums: bool = True,
-    prompt_keys: int | None = None,
+    prompt_keys: tuple[int, int] | None = None,
 ) -> dict[str, Cost]:
     """For `n` rows of each prompt that hold `own` keys of their own.
 
     The embedding does the first norm, `norms` others are ops of their own, and the products before the rest do theirs.
     With `head_sums`, the head sums its tiles of logits, and a plain draw reads those sums and one tile.
-    `prompt_keys` is how many the engine's plan reads for each KV head. None reads each prompt once.
+    `prompt_keys` is how many the cache holds, where equal prompts are one, and how many the engine's plan reads for a
+    KV head. With None, each prompt is held and read once.
     """
     rows, size = len(prompt_lengths) * n, weights.dtype.itemsize
     vocab, width = len(weights.head.matrices[0].weight), weights.embedding.shape[1]
     residual, hidden = rows * width * _FP32, rows * width * size
     shared = sum(length - 1 for length in prompt_lengths)  # a prompt's last token is each row's first own key
-    keys = _Keys(shared + rows * own, 0 if prompt_keys is None else prompt_keys - shared, n * shared + rows * own)
+    held, read = prompt_keys or (shared, shared)
+    keys = _Keys(held + rows * own, read - held, n * shared + rows * own)
     gain = weights.final_norm.gain.nbytes
 
     costs: dict[str, Cost] = defaultdict(Cost)

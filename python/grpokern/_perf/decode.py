@@ -107,7 +107,8 @@ class DecodeProfiler:
         lengths, own = [len(ids) for ids in self._prompts], (self._new_tokens + 1) / 2
         head_sums = device.type == "cuda" and all(kernel["name"] != "tile_sums" for kernel in traced.kernels["sample"])
         weights = read_weights(self._model, None)
-        costs = step_costs(weights, lengths, self._n, own, traced.calls["norm"], head_sums, traced.prompt_keys)
+        keys = sum(len(ids) - 1 for ids in set(map(tuple, self._prompts))), traced.prompt_keys
+        costs = step_costs(weights, lengths, self._n, own, traced.calls["norm"], head_sums, keys)
         step = (self._whole - self._first) / (self._new_tokens - 1)
         if traced.busy_seconds is None:  # timestamps cost a CPU nothing, and are steadier than a difference
             step = traced.seconds

@@ -111,10 +111,11 @@ def _scoring_head(
                 vars(head)["forward"] = own_forward
 
 
-def _is_unchanged(results: Tensor, returned: Tensor, copy: Tensor, *, tolerance: float) -> bool:
+def _is_unchanged(results: Tensor, returned: Tensor, copy: Tensor, *, tolerance: float, scale: float) -> bool:
     if results is returned and was_never_written(results):
         return True  # the usual case, with no wait for the device
-    return results.shape == copy.shape and torch.allclose(results.float(), copy, tolerance, 1e-7, equal_nan=True)
+    floor = 1e-7 / min(scale, 1)  # float16 loses values near 0, and more of them once they are scaled down
+    return results.shape == copy.shape and torch.allclose(results.float(), copy, tolerance, floor, equal_nan=True)
 
 
 def score(
@@ -169,7 +170,7 @@ def score(
     if scaled := frame.logit_scale != 1:  # the head has applied that, and the model then scales what it returned
         results = results / frame.logit_scale
     tolerance = 2**-7 if sharded else 2**-21 if scaled else 0
-    if len(copies) != 1 or not _is_unchanged(results, *copies[0], tolerance=tolerance):
+    if len(copies) != 1 or not _is_unchanged(results, *copies[0], tolerance=tolerance, scale=frame.logit_scale):
         raise UnsupportedError("model: its forward skips its head or changes the logits after it, and score() has none")
     if tolerance:  # FSDP2 may round what a model returns to 16 bits, and its backward hooks hang on that tensor
         results = copies[0][1] + (results - results.detach())
