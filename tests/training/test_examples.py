@@ -18,6 +18,7 @@ from runs import ROWS, assert_same_run, data_on_disk, flags_of, given_batch, giv
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 LOOP = Path(grpo.__file__)
+GSPO = {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4}
 
 
 def load(path, monkeypatch):
@@ -70,12 +71,10 @@ def test_an_example_trains_with_its_own_defaults(name, config, monkeypatch):
     [
         (LOOP, {"loss_type": "dr_grpo", "scale_rewards": "none", "learning_rate": 0.01}),
         (EXAMPLES / "dapo.py", {"loss_type": "dapo", "epsilon_high": 0.28}),
-        (
-            EXAMPLES / "gspo.py",
-            {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4},
-        ),
+        (EXAMPLES / "gspo.py", GSPO),
+        (EXAMPLES / "gspo.py", GSPO | {"learning_rate": 1e-5}),  # so that ratios lie about the narrow clip's edges
     ],
-    ids=["grpo", "dapo", "gspo"],
+    ids=["grpo", "dapo", "gspo", "gspo-near"],
 )
 def test_the_gradient_is_trls_on_and_off_policy(path, theirs, tmp_path, monkeypatch):
     """Stock TRL makes two updates on one batch. Ours start from the weights that each of those started from."""
