@@ -19,8 +19,7 @@ def test_only_models_knows_a_family_or_its_modules():
     names = re.compile("|".join([*FAMILIES, r"\b[qkvo]_proj", "self_attn", "embed_tokens"]), re.IGNORECASE)
     native = [path for folder in ("csrc", "kernels") for path in (ROOT / folder).rglob("*.*")]
     outside = [path for path in SOURCES + native if "_models" not in path.parts]
-    # The default model's name is a setting, which programs rely on.
-    texts = {path: path.read_text().replace("Qwen/Qwen2.5-0.5B-Instruct", "") for path in outside}
+    texts = {path: path.read_text() for path in outside}
     assert len(texts) > 150 and not {path.name: found[0] for path in texts if (found := names.search(texts[path]))}
 
 

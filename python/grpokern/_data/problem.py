@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from grpokern._base.chats import Chat, chat_doubt, chat_fault, is_chat, is_continued, parsed, starts_like_chat, tidied
+from grpokern._base.public import public
 from grpokern._base.texts import check_size, folded, lost_backslash, texts_in, with_backslashes
 from grpokern._data.rows import PROMPT_NAMES, ArrowRow, Columns, Rows, field
 from grpokern.rewards._answers import gold_answer, is_empty, why_unreadable
 
 
+@public("grpokern.training")
 @dataclass(frozen=True, eq=False, slots=True)
 class Problem:
     prompt: str | Chat

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from _grpokern import UnsupportedError
 from grpokern._libraries.accelerate import forward_slot
 
+FUNCTIONS = "_kernel_funcs"  # the attribute that holds a module's `kernel_functions`
+
 
 class Kernel(NamedTuple):
     source: str
@@ -68,7 +70,7 @@ def _describe(kind: str, repo: Any, layer: Any) -> Kernel:
 
 def kernel_functions(module: Any) -> Iterable[Any]:
     """Functions that `module` calls, such as RoPE, which `kernels` has made into modules outside the model's tree."""
-    functions: dict[str, Any] | None = module.__dict__.get("_kernel_funcs")
+    functions: dict[str, Any] | None = module.__dict__.get(FUNCTIONS)
     return functions.values() if functions else ()
 
 
@@ -79,7 +81,7 @@ def make_differentiable(modules: Iterable[Any]) -> None:
     """
     for module in modules:
         attributes = vars(module)
-        if "_kernel_funcs" in attributes:
+        if FUNCTIONS in attributes:
             make_differentiable(kernel_functions(module))
         if "forward" not in attributes:
             continue

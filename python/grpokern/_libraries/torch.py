@@ -57,6 +57,22 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def own_tensors(module: nn.Module) -> tuple[Any, ...]:
+    """Its parameters and buffers, some of which may be None."""
+    return (*module._parameters.values(), *module._buffers.values())
+
+
+def optional_member(module: Any, name: str) -> Any:
+    """`getattr(module, name, None)`, sooner."""
+    if isinstance(module, nn.Module) and not torch.compiler.is_compiling():
+        own = module.__dict__
+        if name in own:
+            return own[name]
+        if name in own["_modules"]:
+            return own["_modules"][name]
+    return getattr(module, name, None)
+
+
 def member(module: Any, name: str) -> Any:
     """A parameter or submodule, as `getattr` gives it. That is slow, as it finds them only after an AttributeError."""
     if name not in module.__dict__:
@@ -76,6 +92,20 @@ def all_modules(model: nn.Module) -> list[nn.Module]:
                 seen.add(child)
                 modules.append(child)
     return modules
+
+
+def not_bare(modules: list[nn.Module], attribute: str) -> list[nn.Module]:
+    """Those with any hook, a `forward` of their own, or this attribute. Few have, and a LoRA model has thousands."""
+    return [
+        module
+        for module in modules
+        if (own := module.__dict__)["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or "forward" in own
+        or attribute in own
+    ]
 
 
 def is_copy_of(module: nn.Module, other: object) -> bool:

@@ -8,7 +8,7 @@ from torch.nn.functional import silu
 
 from _grpokern import UnsupportedError
 from grpokern._libraries import accelerate, trl
-from grpokern._libraries.kernels import kernel_functions, kernel_of
+from grpokern._libraries.kernels import FUNCTIONS, kernel_functions, kernel_of
 from grpokern._libraries.peft import active_module
 from grpokern._libraries.torch import (
     all_modules,
@@ -16,6 +16,7 @@ from grpokern._libraries.torch import (
     forward_hooks,
     has_backward_hooks,
     is_copy_of,
+    not_bare,
     output_hooks,
     unwrap,
 )
@@ -35,7 +36,7 @@ def check_unmodified(model: Description) -> None:
     if decoder.config.hidden_act not in ("silu", "swish"):
         raise UnsupportedError(f"model: the activation '{decoder.config.hidden_act}' is not supported, only SiLU")
     check_noiseless(frame.embedding)
-    for module in all_modules(decoder):
+    for module in not_bare(all_modules(decoder), FUNCTIONS):
         if found := alteration(module):
             raise UnsupportedError(f"model: {found.replace('{}', model.name_of(module))}, which the engine would skip")
 
@@ -72,7 +73,7 @@ def is_plain(layer: Layer, prefix: str) -> bool:
         and type(layer.module).__name__ == f"{prefix}DecoderLayer"
         and "forward" not in vars(layer.module)
         and all(_is_stock(norm.module, f"{prefix}RMSNorm") for norm in layer.norms)
-        and not any(map(_is_hooked, all_modules(layer.module)[1:]))
+        and not any(map(_is_hooked, not_bare(all_modules(layer.module)[1:], FUNCTIONS)))
     )
 
 

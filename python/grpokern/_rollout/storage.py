@@ -7,14 +7,14 @@ every view of it. No reference prevents that, but torch first waits for whatever
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from itertools import chain
+from contextlib import contextmanager
 
 import torch
 from torch import nn
 
-from grpokern._libraries.torch import storage_key, storage_moves, storage_moves_lock
+from grpokern._libraries.torch import all_modules, own_tensors, storage_key, storage_moves, storage_moves_lock
 
+_PLAIN = (torch.Tensor, nn.Parameter)
 _changed = threading.Condition(storage_moves_lock)
 
 
@@ -35,30 +35,34 @@ class _Hold:
 
 @contextmanager
 def held_in_place(model: nn.Module) -> Iterator[None]:
-    with ExitStack() as holds:
-        for tensor in chain(model.parameters(), model.buffers()):
-            if type(tensor) in (torch.Tensor, nn.Parameter) and tensor.is_cpu and tensor.layout == torch.strided:
-                holds.callback(_release, _acquire(tensor.untyped_storage()))
+    tensors = [tensor for module in all_modules(model) for tensor in own_tensors(module) if type(tensor) in _PLAIN]
+    holds: list[_Hold] = []
+    try:
+        _acquire(
+            [tensor.untyped_storage() for tensor in tensors if tensor.is_cpu and tensor.layout == torch.strided], holds
+        )
         yield
-
-
-def _acquire(storage: torch.UntypedStorage) -> _Hold:
-    while True:
+    finally:
         with _changed:
-            entry = storage_moves.setdefault(storage_key(storage), _Hold(storage))
-            if isinstance(entry, _Hold):
-                entry.readers += 1
-                return entry
-        with entry:  # a move that is under way
-            pass
-
-
-def _release(hold: _Hold) -> None:
-    with _changed:
-        hold.readers -= 1
-        if not hold.readers:
-            del storage_moves[storage_key(hold.storage)]
+            for hold in holds:
+                hold.readers -= 1
+                if not hold.readers:
+                    del storage_moves[storage_key(hold.storage)]
             _changed.notify_all()
+
+
+def _acquire(storages: list[torch.UntypedStorage], holds: list[_Hold]) -> None:
+    while len(holds) < len(storages):
+        with _changed:
+            for storage in storages[len(holds) :]:
+                entry = storage_moves.setdefault(storage_key(storage), _Hold(storage))
+                if not isinstance(entry, _Hold):
+                    break
+                entry.readers += 1
+                holds.append(entry)
+        if len(holds) < len(storages):
+            with entry:  # a move that is under way
+                pass
 
 
 def _forget_holds() -> None:

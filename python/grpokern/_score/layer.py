@@ -27,24 +27,27 @@ _MOST_JOINED = 1 << 22  # elements of q's matrix. Wider layers keep a GPU busy a
 
 
 def lean_call(model: Description, positions: Tensor) -> dict[str, Any]:
-    """The keyword that puts the layers on this path, or nothing if that would skip someone's code."""
+    """The keywords that put the layers on this path, or nothing if that would skip someone's code."""
     family, rope = model.family, model.frame.rope
     if has_global_hooks() or not is_linear_stock() or not all(is_plain(layer, family.prefix) for layer in model.layers):
         return {}
     kind = type(model.layers[0].module)
     if not hasattr(kind.forward, "grpokern_routed"):
         set_layer_forward(kind, _routed(kind.forward, family))
-    return {"grpokern_rotation": () if rope is None else rotation_of(rope, positions)}
+    rotation = () if rope is None else rotation_of(rope, positions)
+    return {"grpokern_rotation": rotation, "grpokern_layers": {layer.module: layer for layer in model.layers}}
 
 
 def _routed(stock: Callable[..., Any], family: Family) -> Callable[..., Any]:
-    describe = family.layer  # of `self` at each call, so that compiled layers can share one graph
+    describe = family.layer
 
     @functools.wraps(stock)
     def forward(self: Any, *args: Any, grpokern_rotation: Any = None, **kwargs: Any) -> Any:
         if grpokern_rotation is None:
             return stock(self, *args, **kwargs)
-        return _forward(describe(self), args[0], grpokern_rotation, kwargs["grpokern_layout"])
+        # Compiled layers can share a graph only if they reach their modules through `self`.
+        known = None if torch.compiler.is_compiling() else kwargs["grpokern_layers"].get(self)
+        return _forward(known or describe(self), args[0], grpokern_rotation, kwargs["grpokern_layout"])
 
     vars(forward)["grpokern_routed"] = True
     return forward

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from grpokern._base.checks import MAX_NEW_TOKENS, MAX_ROWS, check_device_name
 from grpokern._base.public import public
+from grpokern._models import DEFAULT_MODEL
 from grpokern.training._fields import checked, settings_of
 
 # What a setting left at None becomes: on the built-in task, and on any other data.
@@ -36,7 +37,7 @@ class Config:
     """
 
     # Every default is a class attribute, which is where a pickle from before a field was added finds its value.
-    model: str = _setting("Qwen/Qwen2.5-0.5B-Instruct", "hub id or folder of the model to train")
+    model: str = _setting(DEFAULT_MODEL, "hub id or folder of the model to train")
     data: str = _setting("gsm8k", "gsm8k, arithmetic, a JSONL, JSON, CSV or Parquet file, or a hub OWNER/NAME[:CONFIG]")
     eval_data: str | None = _setting(None, "held-out problems, named like data (default: its test split or a tenth)")
     prompt_column: str | None = _setting(None, "column of the prompts (default: prompt, question or problem)")

@@ -2,11 +2,8 @@
 
 from typing import Any
 
+from grpokern._libraries.torch import optional_member as part
 from grpokern._models.description import MLP, Attention, Block, Family, Frame, Layer, Linear, Norm
-
-
-def part(module: Any, name: str) -> Any:
-    return getattr(module, name, None)
 
 
 def norm(parent: Any, name: str) -> Norm:
