@@ -1,4 +1,4 @@
-"""Draws the README's plot from the JSON that run.py wrote. It needs no GPU."""
+"""Draws the README's plots from the JSON that run.py wrote. It needs no GPU."""
 
 import argparse
 import json
@@ -43,7 +43,29 @@ def draw_steps(axes: Axes, rows: Rows) -> None:
     axes.set(title="A whole training step on gsm8k", xlabel="seconds")
 
 
+def draw_learning(rows: Rows, path: Path) -> None:
+    figure = Figure(figsize=(6.4, 3.4), layout="constrained")
+    axes, tests = figure.subplots(), [row for row in rows if row["kind"] == "test"]
+    rewards = [100 * float(x) for row in rows if row["kind"] == "training" for x in row["rewards"].split()]
+    axes.plot(range(1, len(rewards) + 1), rewards, color=PEER, linewidth=1, label="each step's training problems")
+    steps, means, errors = ([row[key] for row in tests] for key in ("step", "reward", "reward_stderr"))
+    bars = [196 * error for error in errors]
+    axes.errorbar(steps, [100 * mean for mean in means], bars, fmt="o-", color=OURS, capsize=3, label="test set, 95%")
+    axes.set(title="GSM8K, sampled at temperature 1", xlabel="step", ylabel="right answers, %")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right")
+    save(figure, path)
+
+
+def save(figure: Figure, path: Path) -> None:
+    with matplotlib.rc_context({"svg.hashsalt": "grpokern"}):  # the same figures give the same file
+        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
 def draw(results: dict[str, Any], path: Path) -> None:
+    """The learning curve goes beside `path`."""
+    if rows := results.get("gsm8k", {}).get("rows"):
+        draw_learning(rows, path.with_stem("gsm8k"))
     panels = {"rollout": draw_rollouts, "train_step": draw_steps}
     names = [name for name in panels if results.get(name, {}).get("rows")]
     if not names:
@@ -57,8 +79,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(frameon=False, fontsize="small", ncols=4, loc="upper center", bbox_to_anchor=(0.42, -0.16))
     figure.suptitle(", ".join(sorted({results[name]["device"] for name in names})), fontsize="medium")
-    with matplotlib.rc_context({"svg.hashsalt": "grpokern"}):  # the same figures give the same file
-        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+    save(figure, path)
 
 
 if __name__ == "__main__":
