@@ -11,7 +11,7 @@ class LoraTerm(NamedTuple):
     a: Any
     b: Any
     scale: float
-    variant: str | None  # such as DoRA's, which computes something else
+    variant: object  # None, or such as DoRA's, which computes something else
 
 
 def _is(module: Any, source: str, name: str) -> bool:
@@ -53,6 +53,6 @@ def lora_terms(module: Any) -> tuple[Any, list[LoraTerm]]:
         sign, names = -1, module.merged_adapters
     else:
         sign, names = 1, [] if module.merged else [key for key in module.active_adapters if key in firsts]
-    variants = {key: type(variant).__name__ for key, variant in module.lora_variant.items()}
+    variants = module.lora_variant
     terms = [LoraTerm(firsts[key], seconds[key], sign * module.scaling[key], variants.get(key)) for key in names]
     return member(module, "base_layer"), terms

@@ -8,6 +8,7 @@ import torch.storage
 from torch import Tensor, nn
 
 FSDP2 = "torch.distributed.fsdp._fully_shard"  # where its hooks and wrappers are defined
+FSDP1_MARK = "_fsdp_flattened"  # on its parameters
 _CHECKPOINTING = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
 
 below_autograd = torch._C._AutoDispatchBelowAutograd  # a `with` in which ops record no gradient
@@ -45,16 +46,14 @@ def local_part(tensor: Any) -> Any:
     return tensor._local_tensor if hasattr(tensor, "placements") else tensor
 
 
-def is_flattened_by_fsdp1(parameter: Any) -> bool:
-    return hasattr(parameter, "_fsdp_flattened")
-
-
 def children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def own_parameters(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
+def parameter_marks(modules: list[nn.Module]) -> tuple[set[type], set[str]]:
+    """The classes of the modules' parameters, and the names of all attributes that were set on any."""
+    found = [parameter for module in modules for parameter in module._parameters.values() if parameter is not None]
+    return set(map(type, found)), set().union(*map(vars, found))
 
 
 def own_tensors(module: nn.Module) -> tuple[Any, ...]:

@@ -17,8 +17,8 @@ def is_neftune_hook(hook: Any) -> bool:
     return getattr(hook, "__name__", "") == "neftune_post_forward_hook"
 
 
-def is_tensor_parallel(module: Any) -> bool:
-    return bool((vars(module).get("_tp_size") or 1) > 1)
+def is_tensor_parallel(modules: list[Any]) -> bool:
+    return any((own["_tp_size"] or 1) > 1 for own in map(vars, modules) if "_tp_size" in own)
 
 
 def source_of(kind: Any) -> dict[str, Any]:

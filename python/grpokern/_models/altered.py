@@ -53,6 +53,8 @@ def check_unmodified(model: Description) -> None:
 
 
 def check_class(model: Description, module: Any, expected: str, inside: Any = unwrap) -> None:
+    if type(module).__name__ == expected and type(module).__module__.startswith(_LIBRARIES):
+        return  # the usual case, and this runs for every part in every call
     is_module = isinstance(module, nn.Module)
     kind = own_class(inside(module) if is_module else module, expected)
     if kind.__name__ != expected or not kind.__module__.startswith(_LIBRARIES):

@@ -34,10 +34,11 @@ class Stacked(NamedTuple):
 
 def split_linear(model: Description, module: Any) -> Split:
     if type(module) is not torch.nn.Linear:
-        if isinstance(module, torch.nn.Module) and is_lora_linear(active_module(module)):
-            return _split_lora(model, active_module(module))
-        check_class(model, module, "Linear", active_module)
-        module = active_module(module)
+        if is_lora_linear(module):
+            return _split_lora(model, module)
+        if isinstance(module, torch.nn.Module) and (inner := active_module(module)) is not module:
+            return split_linear(model, inner)
+        check_class(model, module, "Linear")
     return Split(member(module, "weight"), member(module, "bias"), [])
 
 
@@ -45,8 +46,9 @@ def _split_lora(model: Description, module: Any) -> Split:
     base, terms = lora_terms(module)
     weight, bias, adapters = split_linear(model, base)
     for a, b, scale, variant in terms:
-        if variant:
-            raise UnsupportedError(f"model: {model.name_of(module)} uses {variant}, and only plain LoRA is supported")
+        if variant is not None:
+            name, kind = model.name_of(module), type(variant).__name__
+            raise UnsupportedError(f"model: {name} uses {kind}, and only plain LoRA is supported")
         adapters.append(Adapter(member(a, "weight"), member(b, "weight"), scale))
         if (added := member(b, "bias")) is not None:
             bias = scale * added if bias is None else bias + scale * added

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from _grpokern import UnsupportedError
-from grpokern._libraries.torch import FSDP2, all_modules, defined_in, is_flattened_by_fsdp1, own_parameters
+from grpokern._libraries.torch import FSDP1_MARK, FSDP2, all_modules, defined_in, parameter_marks
 from grpokern._libraries.transformers import is_tensor_parallel
 
 _held: WeakSet[nn.Module] = WeakSet()  # FSDP2 units that an enclosing `gathered` will reshard
@@ -39,16 +39,15 @@ def sharded_units(model: nn.Module) -> list[Any]:
     if _instances(modules, "torch.distributed.fsdp", "FullyShardedDataParallel"):
         raise _refuse("FSDP1 (FullyShardedDataParallel)")
     units = _instances(modules, "torch.distributed.fsdp", "FSDPModule")
-    for module in modules:
-        if is_tensor_parallel(module):
-            raise _refuse("tensor parallelism")
-        for parameter in own_parameters(module).values():
-            if hasattr(parameter, "ds_id"):
-                raise _refuse("DeepSpeed ZeRO-3")
-            if is_flattened_by_fsdp1(parameter):
-                raise _refuse("FSDP1 (FullyShardedDataParallel)")
-            if hasattr(parameter, "placements") and not units:
-                raise _refuse("tensor parallelism (DTensor weights)")
+    kinds, marks = parameter_marks(modules)
+    if is_tensor_parallel(modules):
+        raise _refuse("tensor parallelism")
+    if "ds_id" in marks:
+        raise _refuse("DeepSpeed ZeRO-3")
+    if FSDP1_MARK in marks:
+        raise _refuse("FSDP1 (FullyShardedDataParallel)")
+    if not units and ("placements" in marks or any(hasattr(kind, "placements") for kind in kinds)):
+        raise _refuse("tensor parallelism (DTensor weights)")
     return units
 
 
