@@ -266,7 +266,11 @@ async def leaves_in_a_task(answer, **_):
 
 @pytest.mark.timeout(60)
 @pytest.mark.parametrize("reward", [leaves, leaves_lazily, leaves_later, leaves_in_a_task])
-def test_a_reward_that_exits_is_an_error(reward):
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_reward_that_exits_is_an_error(reward, wrapped, monkeypatch):
+    if wrapped:
+        exec(compile("def exit(code): raise SystemExit(code)", "tracker.py", "exec"), tracker := {})
+        monkeypatch.setattr(sys, "exit", tracker["exit"])
     with pytest.raises(RuntimeError, match=rf"reward {reward.__name__} raised SystemExit\(0\)") as raised:
         grade(reward)
     (note,) = raised.value.__notes__

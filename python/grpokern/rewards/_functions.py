@@ -46,6 +46,8 @@ def load_reward(spec: str) -> list[Function]:
 def raised_at(error: BaseException) -> str:
     """The error with its innermost line, for a message that is shown with no traceback."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
+    while len(frames) > 1 and frames[-1].name == "exit":  # W&B puts a function of its own in place of sys.exit
+        frames.pop()
     place = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
     return f"{type(error).__name__}{'' if isinstance(error, SyntaxError) else place}: {error}".removesuffix(": ")
 
