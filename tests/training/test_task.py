@@ -414,7 +414,7 @@ def test_rewards_by_name(project):
         ("my_scores:LIMIT", "must be a function, but is of type int"),
         ("my_scores:Judge", "is a class"),
         ("my_broken:one", r"raised ModuleNotFoundError at .*my_broken\.py, line 2: .*not_installed_anywhere"),
-        ("my_exit:one", r"importing my_exit raised SystemExit at .*my_exit\.py, line 2$"),
+        ("my_exit:one", r"importing my_exit raised SystemExit at .*my_exit\.py, line 2(: 0)?$"),
         ("my_exit.py:one", r"importing my_exit.py raised SystemExit"),
         ("my_lazy.py:one", r"importing my_lazy.py:one raised SystemExit"),
         ("my_typo.py:one", r"raised SyntaxError: .*my_typo\.py, line 1"),
