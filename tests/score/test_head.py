@@ -84,6 +84,33 @@ def test_values_and_gradients_match_float64(target, rows, vocab, outputs):
         assert relative_error(ours.grad, theirs.grad) < 2e-5 + torch.finfo(target.dtype).eps
 
 
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize(("top_k", "k"), [(3, 0), (0, 4), (211, 4)])
+def test_other_tokens_match_float64(target, top_k, k):
+    *leaves, targets = inputs(target, 15, 211)
+    exact = hidden, weight, bias = [x.detach().double().requires_grad_() for x in leaves]
+    # The target, a repeat, and both sides of the edge between two tiles.
+    candidates = torch.stack([targets, *(torch.full_like(targets, token) for token in (119, 120, 119))], 1)[:, :k]
+    *actual, top_ids = _head.linear_head(*leaves, targets, 0.8, _head.Others(top_k, candidates if k else None))
+    logits = hidden @ weight.T + bias
+    log_p = (logits / 0.8).log_softmax(-1)
+    expected = *reference(logits, targets, 0.8), log_p.gather(1, torch.cat([top_ids, candidates], 1))
+    torch.testing.assert_close([x.double() for x in actual], expected, atol=1e-4, rtol=1e-5)
+    torch.testing.assert_close(actual[2][:, :top_k].double(), log_p.topk(top_k).values, atol=1e-4, rtol=1e-5)
+
+    weights = [torch.randn_like(x) for x in actual]
+    for results in actual, expected:
+        sum((x * w).sum() for x, w in zip(results, weights, strict=True)).backward()
+    for ours, theirs in zip(leaves, exact, strict=True):
+        assert relative_error(ours.grad, theirs.grad) < 2e-5 + torch.finfo(target.dtype).eps
+
+
+def test_the_likeliest_token_is_certain_at_a_tiny_temperature(backend):
+    *leaves, targets = inputs(backend, 9, 211)
+    logprobs = _head.linear_head(*leaves, targets, 1e-9, _head.Others(2, None))[2]
+    assert not logprobs[:, 0].any() and (logprobs[:, 1] < -100).all()
+
+
 def test_weight_gradient_is_summed_in_fp32(backend, monkeypatch):
     """600 equal terms: a bf16 sum stops growing at 256."""
     monkeypatch.setattr(_head, "_CHUNK_LOGITS", {"cpu": 1, "cuda": 1})
@@ -120,9 +147,10 @@ def test_one_input_alone_gets_its_gradient(backend, trained):
 
 @pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize("wrapped", [False, True])
-def test_logits_never_exist_whole(backend, wrapped, monkeypatch):
+@pytest.mark.parametrize("top_k", [0, 2])
+def test_logits_never_exist_whole(backend, wrapped, top_k, monkeypatch):
     hidden, weight, bias, targets = inputs(backend, 100, 211, width=8)
-    sizes, kept = [], []
+    sizes, kept, others = [], [], _head.Others(top_k, targets[:, None]) if top_k else None
 
     def product(a, b, add_to=None, real=_head._product):
         sizes.append(len(a) * b.shape[1])
@@ -132,10 +160,10 @@ def test_logits_never_exist_whole(backend, wrapped, monkeypatch):
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
         if wrapped:
             head = lambda x: sizes.append(len(x) * 211) or x @ weight.T  # noqa: E731
-            logprob, _ = _head.wrapped_head(head, list, 211, hidden, targets, 1.0)
+            results = _head.wrapped_head(head, list, 211, hidden, targets, 1.0, others)
         else:
-            logprob, _ = _head.linear_head(hidden, weight, bias, targets, 1.0)
-    logprob.sum().backward()
+            results = _head.linear_head(hidden, weight, bias, targets, 1.0, others)
+    sum(result.sum() for result in results[:3]).backward()
     assert max(sizes) <= weight.numel()
     assert sum(kept) < 100 * 211 / 4
 
@@ -146,15 +174,17 @@ def test_no_rows_give_a_zero_gradient(backend):
     assert not weight.grad.any() and not bias.grad.any()
 
 
-@pytest.mark.parametrize("with_bias", [False, True])
-def test_opcheck(backend, with_bias):
+@pytest.mark.parametrize("plain", [True, False], ids=["plain", "with a bias and others"])
+def test_opcheck(backend, plain):
     hidden, weight, bias, targets = inputs(backend, 5, 211)
-    arguments = hidden, weight, bias if with_bias else None, targets, 1.25, backend.dtype
+    others = (0, None) if plain else (2, targets.repeat(3, 1).T)
+    arguments = hidden, weight, None if plain else bias, targets, *others, 1.25, backend.dtype
     assert set(torch.library.opcheck(_head._forward, arguments).values()) == {"SUCCESS"}
     with torch.no_grad():
-        _, entropy, lse = _head._forward(*arguments)
+        _, entropy, lse, *more = _head._forward(*arguments)
     tensors = [None if x is None else x.detach() for x in arguments[:3]]
-    arguments = *tensors, [True, True, with_bias], targets, entropy, lse, lse.clone(), None, 1.25, backend.dtype
+    per_row = targets, entropy, lse, lse.clone(), None, *(more[::-1] or (None, None))
+    arguments = *tensors, [True, True, not plain], *per_row, 1.25, backend.dtype
     assert set(torch.library.opcheck(_head._backward, arguments).values()) == {"SUCCESS"}
 
 

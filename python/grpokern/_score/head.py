@@ -2,11 +2,13 @@
 
 Forward keeps only each row's log-sum-exp and entropy. With those, backward can compute the logits again a slice
 of the vocabulary at a time, so it neither copies the whole weight nor rewrites its whole gradient for each chunk.
+
+The plain case scores one target a row. With `Others`, a row also gives the log-probs of more tokens.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +22,13 @@ from grpokern._base.device import queue_on
 _CHUNK_LOGITS = {"cuda": 1 << 27, "cpu": 1 << 25}
 _SPARE_COLUMNS = 8  # at least one is needed, and 8 keep 16-bit rows aligned
 _TILE_ROWS = 128  # chunks are whole tiles of a matrix product where they can be
+
+
+class Others(NamedTuple):
+    """The tokens whose log-probs a row gives beside its target's: its likeliest, then its candidates."""
+
+    top_k: int
+    candidates: Tensor | None  # ids [rows, k]
 
 
 def _chunks(rows: int, vocab: int, device: torch.device) -> list[slice]:
@@ -45,24 +54,65 @@ def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return logits if bias is None else logits.add_(bias.detach())
 
 
-def _empty_outputs(hidden: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
-    logprob, entropy, lse = (hidden.new_empty(hidden.shape[0], dtype=torch.float32) for _ in range(3))
-    return logprob, entropy, lse
+def _empty_outputs(
+    hidden: Tensor,
+    _weight: Tensor,
+    _bias: Tensor | None,
+    _targets: Tensor,
+    top_k: int,
+    candidates: Tensor | None,
+    *_: object,
+) -> list[Tensor]:
+    rows = hidden.shape[0]
+    outputs = [hidden.new_empty(rows, dtype=torch.float32) for _ in range(3)]
+    if top_k or candidates is not None:
+        count = top_k + (0 if candidates is None else candidates.shape[1])
+        outputs += [hidden.new_empty(rows, count, dtype=dtype) for dtype in (torch.float32, torch.int64)]
+    return outputs
+
+
+def _other_ids(logits: Tensor, top_k: int, candidates: Tensor | None) -> Tensor:
+    parts = [logits.detach().topk(top_k).indices] if top_k else []
+    return torch.cat(parts if candidates is None else [*parts, candidates], 1)
+
+
+def _logprobs_of(ids: Tensor, logits: Tensor, best: Tensor, inv_temperature: float, queue: tuple[int, int]) -> Tensor:
+    """Counted down from the likeliest token's, since logit / temperature - lse cancels at a low temperature."""
+    highest, lse = (logits.new_empty(len(logits)) for _ in range(2))
+    _grpokern.logprob_forward(highest, None, lse, logits, best, inv_temperature, queue)
+    return (logits.gather(1, ids) - logits.gather(1, best[:, None])).mul_(inv_temperature).add_(highest[:, None])
 
 
 @torch.library.custom_op("grpokern::head_forward", mutates_args=())
 def _forward(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, inv_temperature: float, dtype: torch.dtype
-) -> tuple[Tensor, Tensor, Tensor]:
-    logprob, entropy, lse = _empty_outputs(hidden)
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    top_k: int,
+    candidates: Tensor | None,
+    inv_temperature: float,
+    dtype: torch.dtype,
+) -> list[Tensor]:
+    """Each row's log-prob, entropy and log-sum-exp. Then, unless the case is plain, the others' log-probs and ids."""
+    logprob, entropy, lse, *others = outputs = _empty_outputs(hidden, weight, bias, targets, top_k, candidates)
     x, w = _factor(hidden, dtype), _factor(weight, dtype)
     targets = targets.contiguous()
     with queue_on(x.device) as queue, torch.autocast(x.device.type, enabled=False):
         for at in _chunks(len(x), len(w), x.device):
             logits = _logits(x[at], w, bias)
             _grpokern.logprob_forward(logprob[at], entropy[at], lse[at], logits, targets[at], inv_temperature, queue)
+            if others:
+                ids = _other_ids(logits, top_k, None if candidates is None else candidates[at])
+                best = ids[:, 0].contiguous() if top_k else logits.argmax(1)
+                others[0][at], others[1][at] = _logprobs_of(ids, logits, best, inv_temperature, queue), ids
             del logits  # or two chunks would be alive at once
-    return logprob, entropy, lse
+    return outputs
+
+
+def _in_tile(ids: Tensor, start: int, spare: int) -> Tensor:
+    """Ids outside the tile point at a spare column, of probability 0 and with no weight."""
+    return (ids - start).masked_fill_(ids < start, spare).clamp_(max=spare)
 
 
 @torch.library.custom_op("grpokern::head_backward", mutates_args=())
@@ -76,10 +126,12 @@ def _backward(
     lse: Tensor,
     d_logprob: Tensor,
     d_entropy: Tensor | None,
+    other_ids: Tensor | None,
+    d_others: Tensor | None,
     inv_temperature: float,
     dtype: torch.dtype,
 ) -> list[Tensor]:
-    """The gradients of those of `hidden`, `weight` and `bias` that are `needed`."""
+    """The gradients of those of `hidden`, `weight` and `bias` that are `needed`. Plain if `d_others` is None."""
     inputs = hidden, weight, bias
     d_hidden, d_weight, d_bias = sums = [
         x.new_zeros(x.shape, dtype=torch.float32) if need and x is not None else None
@@ -87,6 +139,13 @@ def _backward(
     ]
     x = _factor(hidden, dtype)
     d_logprob = d_logprob.masked_fill((targets < 0) | (targets >= len(weight)), torch.nan)
+    hits = None
+    if other_ids is not None and d_others is not None:
+        # Each log-prob gives its gradient times (one-hot - p). The kernel takes their sum for the p, and the one-hots
+        # are scattered. Its own goes to the spare column, as it would have the whole sum.
+        d_all = torch.cat([d_logprob[:, None], d_others], 1)
+        hits = torch.cat([targets[:, None], other_ids], 1), d_all * inv_temperature
+        d_logprob, targets = d_all.sum(1), torch.full_like(targets, -1)
     per_row = [None if t is None else t.detach().contiguous() for t in (d_logprob, d_entropy, entropy, lse)]
     # Squarish tiles of half a chunk at most, since their gradient and the weight's exist beside them.
     width = max(1, math.isqrt(_CHUNK_LOGITS[x.device.type]) // _TILE_ROWS) * _TILE_ROWS - _SPARE_COLUMNS
@@ -94,19 +153,23 @@ def _backward(
     with queue_on(x.device) as queue, torch.autocast(x.device.type, enabled=False):
         for start in range(0, len(weight), width):
             words = slice(start, start + width)
-            # The kernel wants each target inside the tile: the others point at a spare column of probability 0.
             w = pad(_factor(weight[words], dtype), (0, 0, 0, _SPARE_COLUMNS))
             b = None if bias is None else pad(bias[words], (0, _SPARE_COLUMNS))
             spare = len(w) - _SPARE_COLUMNS
-            local = (targets - start).masked_fill_(targets < start, spare).clamp_(max=spare)
+            local = _in_tile(targets, start, spare)  # the kernel wants each target inside the tile
             for at in row_chunks:
                 chunk: list[Any] = [None if t is None else t[at] for t in per_row]
                 logits = _logits(x[at], w, b)
                 logits[:, spare:] = -torch.inf
-                d_logits = logits if x.dtype == torch.float32 else torch.empty_like(logits, dtype=x.dtype)
+                in_place = x.dtype == torch.float32 or hits is not None
+                d_logits = logits if in_place else torch.empty_like(logits, dtype=x.dtype)
                 _grpokern.logprob_backward(
                     d_logits, chunk[0], chunk[1], chunk[2], chunk[3], logits, local[at], inv_temperature, queue
                 )
+                if hits is not None:
+                    d_logits.scatter_add_(1, _in_tile(hits[0][at], start, spare), hits[1][at])
+                    d_logits[:, spare] = 0  # it might overflow float16
+                    d_logits = d_logits.to(x.dtype)
                 if d_hidden is not None:
                     _product(d_logits, w, add_to=d_hidden[at])
                 if d_weight is not None:
@@ -124,26 +187,22 @@ def _empty_gradients(
     return [x.new_empty(x.shape) for x, need in zip(inputs, needed, strict=True) if need and x is not None]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    *tensors, ctx.inv_temperature, ctx.dtype = inputs
-    _, entropy, lse = output
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    *tensors, _, _, ctx.inv_temperature, ctx.dtype = inputs
+    _, entropy, lse, *others = output
     # A copy, so that the caller may change the entropy in place.
-    ctx.save_for_backward(*tensors, entropy.detach().clone(), lse)
+    ctx.save_for_backward(*tensors, entropy.detach().clone(), lse, others[1] if others else None)
     ctx.mark_non_differentiable(lse)
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(
-    ctx: Any, d_logprob: Tensor | None, d_entropy: Tensor | None, _: Tensor | None
-) -> tuple[Tensor | None, ...]:
-    hidden, weight, bias, targets, entropy, lse = ctx.saved_tensors
+def _differentiate(ctx: Any, d_outputs: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+    hidden, weight, bias, targets, entropy, lse, other_ids = ctx.saved_tensors
     needed = list(ctx.needs_input_grad[:3])
-    if d_logprob is None:
-        d_logprob = torch.zeros_like(lse)
-    gradients = _backward(
-        hidden, weight, bias, needed, targets, entropy, lse, d_logprob, d_entropy, ctx.inv_temperature, ctx.dtype
-    )
-    return *(gradients.pop(0) if need else None for need in needed), None, None, None
+    d_logprob = torch.zeros_like(lse) if d_outputs[0] is None else d_outputs[0]
+    per_row = targets, entropy, lse, d_logprob, d_outputs[1], other_ids, None if other_ids is None else d_outputs[3]
+    gradients = _backward(hidden, weight, bias, needed, *per_row, ctx.inv_temperature, ctx.dtype)
+    return *(gradients.pop(0) if need else None for need in needed), None, None, None, None, None
 
 
 _forward.register_fake(_empty_outputs)
@@ -152,14 +211,23 @@ _forward.register_autograd(_differentiate, setup_context=_save)
 
 
 def linear_head(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float
-) -> tuple[Tensor, Tensor]:
-    """Each row's log-prob of its target, and entropy, under softmax((hidden W^T + bias) / temperature)."""
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    temperature: float,
+    others: Others | None = None,
+) -> tuple[Tensor, ...]:
+    """Each row's log-prob of its target, and entropy, under softmax((hidden W^T + bias) / temperature).
+
+    With `others`, then their log-probs and the ids of the likeliest.
+    """
     device = hidden.device.type
     # The op casts for itself, so the gradient of an fp32 weight is not rounded to the autocast dtype.
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    logprob, entropy, _ = _forward(hidden, weight, bias, targets, 1 / temperature, dtype)
-    return logprob, entropy
+    top_k, candidates = others or (0, None)
+    logprob, entropy, _, *more = _forward(hidden, weight, bias, targets, top_k, candidates, 1 / temperature, dtype)
+    return (logprob, entropy, more[0], more[1][:, :top_k]) if more else (logprob, entropy)
 
 
 def wrapped_head(
@@ -169,19 +237,27 @@ def wrapped_head(
     hidden: Tensor,
     targets: Tensor,
     temperature: float,
-) -> tuple[Tensor, Tensor]:
+    others: Others | None = None,
+) -> tuple[Tensor, ...]:
     """`linear_head` for a head that is more than a matrix, such as one with an adapter."""
-
     state = adapter_state()
+    top_k, candidates = others or (0, None)
 
-    def run(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def run(hidden: Tensor, targets: Tensor, candidates: Tensor | None) -> tuple[Tensor, ...]:
         if adapter_state() != state:  # backward runs the head again
             raise RuntimeError("lm_head's adapters were switched between score() and backward: call backward first")
         log_p = (head(hidden).float() / temperature).log_softmax(-1)
         entropy = -(log_p.exp() * log_p.masked_fill(log_p.isneginf(), 0)).sum(-1)
-        return log_p.gather(-1, targets[:, None])[:, 0], entropy
+        logprob = log_p.gather(-1, targets[:, None])[:, 0]
+        if not top_k and candidates is None:
+            return logprob, entropy
+        ids = _other_ids(log_p, top_k, candidates)
+        return logprob, entropy, log_p.gather(-1, ids), ids[:, :top_k]
 
     copies = 4  # of a chunk's logits, that autograd holds at once
     chunks = _chunks(len(hidden), copies * vocab, hidden.device) or [slice(0)]
-    parts = [checkpoint(run, hidden[at], targets[at], use_reentrant=False) for at in chunks]
-    return torch.cat([logprob for logprob, _ in parts]), torch.cat([entropy for _, entropy in parts])
+    parts = [
+        checkpoint(run, hidden[at], targets[at], None if candidates is None else candidates[at], use_reentrant=False)
+        for at in chunks
+    ]
+    return tuple(torch.cat(each) for each in zip(*parts, strict=True))

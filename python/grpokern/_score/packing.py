@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,13 @@ class Packed:
     targets: Ids  # [N]: the tokens of the distinct (prompt, completion) pairs
     picks: Ids  # for each token of each row in turn, its place in `targets`
     row_lengths: Ids  # [rows]
+
+    def with_own_targets(self) -> "Packed":
+        """Equal rows still share their packed tokens, but each has its own place in the head."""
+        picks = self.picks
+        return replace(
+            self, predictors=self.predictors[picks], targets=self.targets[picks], picks=np.arange(picks.size)
+        )
 
 
 def read_rows(name: str, rows: Any, vocab: int) -> list[Ids]:

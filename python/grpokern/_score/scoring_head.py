@@ -1,0 +1,104 @@
+"""Makes a model's head return log-probs in place of logits, for the length of one call.
+
+That keeps the head inside the model's forward pass, where DDP, FSDP2 and Accelerate's autocast expect it.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from _grpokern import UnsupportedError
+from grpokern._libraries.peft import adapter_state
+from grpokern._libraries.torch import compiled_module, is_linear_stock, was_never_written
+from grpokern._models.altered import own_class
+from grpokern._models.description import Description
+from grpokern._score.head import Others, linear_head, wrapped_head
+
+_head_lock = threading.Lock()
+# Other threads' calls of the model find no request here. And torch.compile would fix its tensors' sizes if it
+# reached them through the module.
+_this_thread = threading.local()
+
+
+class Answer(NamedTuple):
+    """The values are `[columns, targets]`: the target's log-prob, the entropy if asked for, then the others'."""
+
+    returned: Tensor
+    copy: Tensor
+    top_ids: Tensor | None  # kept out of the model's output, which may be scaled or rounded
+
+
+def heads(model: Description) -> list[Any]:
+    """The head, and what it wraps if regional compilation has compiled it. The last one computes the logits."""
+    head = model.frame.head.module
+    return [head] if (inner := compiled_module(head)) is None else [head, inner]
+
+
+@contextmanager
+def scoring_head(
+    model: Description, targets: Tensor, others: Others | None, temperature: float, entropy: bool
+) -> Iterator[list[Answer]]:
+    """Yields a list that gets an entry for each call of the head."""
+    head, vocab, dtype = heads(model)[-1], model.vocab, model.frame.final_norm.module.weight.dtype
+    temperature /= model.frame.logit_scale
+    answers: list[Answer] = []
+    with _head_lock:
+        own_forward, forward = vars(head).get("forward"), head.forward
+        plain = own_class(head, "Linear") is nn.Linear and own_forward is None and is_linear_stock()
+
+        def scoring_forward(hidden: Tensor) -> Any:
+            request = getattr(_this_thread, "request", None)
+            if request is None:
+                return forward(hidden)
+            targets, others = request
+            if not torch.compiler.is_compiling():
+                torch.clear_autocast_cache()  # the layers' 16-bit weights would sit under the head's peak
+            if plain:
+                results = linear_head(hidden.squeeze(0), head.weight, head.bias, targets, temperature, others)
+            else:
+                state = partial(adapter_state, head)
+                results = wrapped_head(forward, state, vocab, hidden.squeeze(0).to(dtype), targets, temperature, others)
+            stacked, top_ids = torch.stack(results[: 1 + entropy]), None
+            if others is not None:
+                stacked, top_ids = torch.cat([stacked, results[2].T]), results[3]
+            answers.append(Answer(stacked, stacked.detach().clone(), top_ids))
+            return stacked
+
+        vars(scoring_forward)["grpokern_replaced"] = own_forward
+        vars(head)["forward"], _this_thread.request = scoring_forward, (targets, others)
+        try:
+            yield answers
+        finally:
+            del _this_thread.request
+            if own_forward is None:
+                del vars(head)["forward"]
+            else:
+                vars(head)["forward"] = own_forward
+
+
+def recovered(results: Tensor, answers: list[Answer], scale: float, sharded: bool) -> Tensor:
+    """What the head returned, from the model's `results`, on which its wrappers' backward hooks hang."""
+    if scale != 1:  # the head has applied that, and the model then scales what it returned
+        results = results / scale
+    tolerance = 2**-7 if sharded else 2**-21 if scale != 1 else 0  # FSDP2 may round a model's output to 16 bits
+    if len(answers) != 1 or not _is_unchanged(results, answers[0], tolerance, scale):
+        raise UnsupportedError("model: its forward skips its head or changes the logits after it, and score() has none")
+    if not tolerance:
+        return results
+    zeros = results - results.detach()
+    if answers[0].top_ids is not None:  # tokens that the head rules out have a log-prob of -inf
+        zeros = zeros.masked_fill(results.isneginf(), 0)
+    return answers[0].copy + zeros
+
+
+def _is_unchanged(results: Tensor, answer: Answer, tolerance: float, scale: float) -> bool:
+    if results is answer.returned and was_never_written(results):
+        return True  # the usual case, with no wait for the device
+    floor = 1e-7 / min(scale, 1)  # float16 loses values near 0, and more of them once they are scaled down
+    copy = answer.copy
+    return results.shape == copy.shape and torch.allclose(results.float(), copy, tolerance, floor, equal_nan=True)
