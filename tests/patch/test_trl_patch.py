@@ -243,7 +243,6 @@ MISSING_SEAMS = {
     "TRL 1.6.0 is outside": (trl_version("1.6.0"), False),
     "TRL 2.0.0.dev0 is outside": (trl_version("2.0.0.dev0"), False),
     "use_liger_kernel": (setting("args.use_liger_kernel", True), False),
-    "cast_lm_head_to_fp32": (setting("args.cast_lm_head_to_fp32", True), False),
     "DeepSpeed's wrapper": (setting("is_deepspeed_enabled", True), False),
     "ZeRO-3": (sharded_by(deepspeed_plugin=SimpleNamespace(zero_stage=3)), False),
     "FSDP1": (sharded_by(fsdp_plugin=SimpleNamespace(fsdp_version=1)), False),

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from grpokern._libraries.torch import defined_in
+from grpokern._libraries.torch import defined_in, is_copy_of
 
 # The update leans on these names and on what each loss computes, so only releases that were tested get it.
 OLDEST, NEWEST = (1, 17), (1, 20)
@@ -59,5 +59,27 @@ def is_fused_head(function: Any) -> bool:
 
 def beneath_fused_head(function: Any) -> Any:
     """None in releases where that is always the class's own."""
+    return _captured(function, "original_forward")
+
+
+def is_fp32_head(module: Any, forward: Any) -> bool:
+    """Whether it is the `forward` that `cast_lm_head_to_fp32` gave this module: its weight and bias, in fp32."""
+    return _is_head_cast(forward, "cast_forward_to_fp32") and is_copy_of(module, _captured(forward, "lm_head"))
+
+
+def embedding_cast(hook: Any) -> Any:
+    """The dtype to which `cast_lm_head_to_fp32` casts a tied embedding's output, or None for any other hook."""
+    return _captured(hook, "original_dtype_local") if _is_head_cast(hook, "cast_outputs_to_original_dtype") else None
+
+
+def _is_head_cast(function: Any, name: str) -> bool:
+    return (
+        defined_in(function) == "trl.trainer.grpo_trainer"
+        and function.__code__.co_qualname.endswith(f"._cast_lm_head_to_fp32.<locals>.{name}")
+        and not untested_version()
+    )
+
+
+def _captured(function: Any, name: str) -> Any:
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    return cells["original_forward"].cell_contents if "original_forward" in cells else None
+    return cells[name].cell_contents if name in cells else None

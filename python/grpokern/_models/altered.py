@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.functional import silu
 
@@ -92,6 +93,8 @@ def _is_hooked(module: Any) -> bool:
 def alteration(module: nn.Module) -> str | None:
     """What makes a call of `module` do more than its class's forward, with {} for the module's name."""
     for hook in forward_hooks(module):
+        if trl.embedding_cast(hook) and isinstance(active_module(module), nn.Embedding):
+            continue  # see `rounds_output`
         if not (is_inert_hook(hook) or (is_neftune_hook(hook) and not module.training) or ignores_values(hook)):
             return "{} has a forward hook"
     if "forward" in module.__dict__ and compiled_module(module) is None and (found := _other_forward(module)):
@@ -104,6 +107,11 @@ def alteration(module: nn.Module) -> str | None:
 
 def ignores_values(hook: Any) -> bool:
     return is_sharding_hook(hook) or trl.is_offloading_hook(hook)
+
+
+def rounds_output(embedding: nn.Module) -> bool:
+    """Whether TRL, having made a tied head fp32, casts the embedding's output back to 16 bits."""
+    return any(trl.embedding_cast(hook) not in (None, torch.float32) for hook in output_hooks(embedding))
 
 
 def check_noiseless(embedding: nn.Module) -> None:
@@ -131,6 +139,8 @@ def _other_forward(module: Any) -> str | None:
             return replaced
         elif (inner := accelerate.beneath_mixed_precision(function)) is not None:
             forward = inner
+        elif trl.is_fp32_head(module, function):
+            return None
         elif trl.is_fused_head(function):
             if (forward := trl.beneath_fused_head(function)) is None:
                 return None

@@ -13,7 +13,7 @@ from _grpokern import UnsupportedError
 from grpokern._libraries.peft import active_module
 from grpokern._libraries.torch import copy_each, local_part, member
 from grpokern._models import description
-from grpokern._models.altered import check_unmodified
+from grpokern._models.altered import check_unmodified, rounds_output
 from grpokern._models.decoder import check_device
 from grpokern._models.description import Description
 from grpokern._models.lora import Split, Stacked, split_linear, stack_adapters
@@ -92,6 +92,12 @@ def survey_weights(model: Description, destination: torch.device | None) -> Weig
     return _Surveyor(model, None, destination).read()
 
 
+def layer_dtype(model: Description) -> torch.dtype:
+    """What the layers hand to the head without autocast. `model.dtype` is the embedding's, which may be wider."""
+    dtype: torch.dtype = model.frame.final_norm.module.weight.dtype
+    return dtype
+
+
 def _compute_dtype(weight: Tensor, device: torch.device, asked: torch.dtype | None) -> torch.dtype:
     choices = _COMPUTE_DTYPES[device.type]
     if asked is None:
@@ -126,8 +132,12 @@ class _Reader:
         attentions = (
             self.attention(layer.attention, block, table) for layer, block in zip(layers, mixers, strict=True)
         )
+        if rounds_output(frame.embedding):
+            embedding = self.tensor(self.embedding, frame.embedding, self.dtype)
+        else:
+            embedding = self.values(self.embedding, frame.embedding)
         weights = Weights(
-            embedding=self.values(self.embedding, frame.embedding),
+            embedding=embedding,
             embedding_scale=frame.embedding_scale,
             layers=tuple(map(Layer, attentions, mlps)),
             final_norm=self.norm(frame.final_norm),

@@ -16,7 +16,7 @@ from grpokern._models.altered import NOISE
 from grpokern._models.decoder import check_device, check_positions, describe
 from grpokern._models.description import Description
 from grpokern._models.sharding import sharded_units
-from grpokern._models.weights import survey_weights
+from grpokern._models.weights import layer_dtype, survey_weights
 from grpokern._patch.generate import check_generation
 from grpokern._score.attention import attention_sources
 from grpokern._score.score import check_model, check_temperature
@@ -65,7 +65,7 @@ def why_no_scores(trainer: Any) -> str | None:
             attention_sources(described)
             device = _destination(trainer) or described.decoder.device
             check_device(device, "it")
-            _check_attention(described, device, autocast or described.decoder.dtype)
+            _check_attention(described, device, autocast or layer_dtype(described))
     except UnsupportedError as error:
         return str(error)
     return None

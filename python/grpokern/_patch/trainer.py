@@ -85,8 +85,6 @@ def _why_not_at_all(trainer: Any) -> str | None:
             return f"{kind} parallelism is not supported. DDP and FSDP2 are"
     if trainer.args.use_liger_kernel:
         return "use_liger_kernel replaces the model's layers"
-    if getattr(trainer.args, "cast_lm_head_to_fp32", False):
-        return "cast_lm_head_to_fp32 replaces the LM head"
     try:
         sharded_units(trainer.model_wrapped)
         find_decoder(trainer.model)
@@ -115,7 +113,9 @@ def _why_not_logprobs(trainer: Any, base: type) -> str | None:
         return f"this TRL's {trl.LOGPROBS} takes other arguments"
     if trainer.is_deepspeed_enabled:
         return "DeepSpeed's wrapper is not supported"
-    in_fp32 = trainer.accelerator.mixed_precision == "no" and find_decoder(trainer.model).dtype == torch.float32
+    # Not `model.dtype`: `cast_lm_head_to_fp32` widens a tied embedding alone.
+    narrow = any(weight.dtype in (torch.bfloat16, torch.float16) for weight in trainer.model.parameters())
+    in_fp32 = trainer.accelerator.mixed_precision == "no" and not narrow
     if in_fp32 and trainer.accelerator.device.type == "cuda":
         return "attention on a GPU takes bfloat16 or float16, and the trainer computes in float32. Set bf16=True"
     return None

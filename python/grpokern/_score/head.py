@@ -49,6 +49,11 @@ def _factor(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.detach().to(dtype if tensor.is_cuda else torch.float32)
 
 
+def _weight_factor(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounded on the CPU too, as a rollout's is."""
+    return _factor(weight.detach().to(dtype), dtype)
+
+
 def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     logits = _product(hidden, weight.T)
     return logits if bias is None else logits.add_(bias.detach())
@@ -96,7 +101,7 @@ def _forward(
 ) -> list[Tensor]:
     """Each row's log-prob, entropy and log-sum-exp. Then, unless the case is plain, the others' log-probs and ids."""
     logprob, entropy, lse, *others = outputs = _empty_outputs(hidden, weight, bias, targets, top_k, candidates)
-    x, w = _factor(hidden, dtype), _factor(weight, dtype)
+    x, w = _factor(hidden, dtype), _weight_factor(weight, dtype)
     targets = targets.contiguous()
     with queue_on(x.device) as queue, torch.autocast(x.device.type, enabled=False):
         for at in _chunks(len(x), len(w), x.device):
@@ -153,7 +158,7 @@ def _backward(
     with queue_on(x.device) as queue, torch.autocast(x.device.type, enabled=False):
         for start in range(0, len(weight), width):
             words = slice(start, start + width)
-            w = pad(_factor(weight[words], dtype), (0, 0, 0, _SPARE_COLUMNS))
+            w = pad(_weight_factor(weight[words], dtype), (0, 0, 0, _SPARE_COLUMNS))
             b = None if bias is None else pad(bias[words], (0, _SPARE_COLUMNS))
             spare = len(w) - _SPARE_COLUMNS
             local = _in_tile(targets, start, spare)  # the kernel wants each target inside the tile
@@ -217,14 +222,17 @@ def linear_head(
     targets: Tensor,
     temperature: float,
     others: Others | None = None,
+    layer_dtype: torch.dtype = torch.float32,
 ) -> tuple[Tensor, ...]:
     """Each row's log-prob of its target, and entropy, under softmax((hidden W^T + bias) / temperature).
 
-    With `others`, then their log-probs and the ids of the likeliest.
+    With `others`, then their log-probs and the ids of the likeliest. An fp32 weight is multiplied in the dtype of
+    autocast, or else of the layers, as in a rollout.
     """
     device = hidden.device.type
     # The op casts for itself, so the gradient of an fp32 weight is not rounded to the autocast dtype.
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    dtype = layer_dtype if weight.dtype == torch.float32 else weight.dtype
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else dtype
     top_k, candidates = others or (0, None)
     logprob, entropy, _, *more = _forward(hidden, weight, bias, targets, top_k, candidates, 1 / temperature, dtype)
     return (logprob, entropy, more[0], more[1][:, :top_k]) if more else (logprob, entropy)

@@ -13,10 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from _grpokern import UnsupportedError
+from grpokern._libraries import trl
 from grpokern._libraries.peft import adapter_state
 from grpokern._libraries.torch import compiled_module, is_linear_stock, was_never_written
 from grpokern._models.altered import own_class
 from grpokern._models.description import Description
+from grpokern._models.weights import layer_dtype
 from grpokern._score.head import Others, linear_head, wrapped_head
 
 _head_lock = threading.Lock()
@@ -44,12 +46,13 @@ def scoring_head(
     model: Description, targets: Tensor, others: Others | None, temperature: float, entropy: bool
 ) -> Iterator[list[Answer]]:
     """Yields a list that gets an entry for each call of the head."""
-    head, vocab, dtype = heads(model)[-1], model.vocab, model.frame.final_norm.module.weight.dtype
+    head, vocab, dtype = heads(model)[-1], model.vocab, layer_dtype(model)
     temperature /= model.frame.logit_scale
     answers: list[Answer] = []
     with _head_lock:
         own_forward, forward = vars(head).get("forward"), head.forward
         plain = own_class(head, "Linear") is nn.Linear and own_forward is None and is_linear_stock()
+        plain = plain or trl.is_fp32_head(head, own_forward)
 
         def scoring_forward(hidden: Tensor) -> Any:
             request = getattr(_this_thread, "request", None)
@@ -59,7 +62,7 @@ def scoring_head(
             if not torch.compiler.is_compiling():
                 torch.clear_autocast_cache()  # the layers' 16-bit weights would sit under the head's peak
             if plain:
-                results = linear_head(hidden.squeeze(0), head.weight, head.bias, targets, temperature, others)
+                results = linear_head(hidden.squeeze(0), head.weight, head.bias, targets, temperature, others, dtype)
             else:
                 state = partial(adapter_state, head)
                 results = wrapped_head(forward, state, vocab, hidden.squeeze(0).to(dtype), targets, temperature, others)
