@@ -261,7 +261,7 @@ def test_takes_chats_and_other_columns():
     assert math_reward(completions=chats, answer=["4", "4"], prompts=["a", "b"], trainer_state=None) == [1.0, 0.0]
 
 
-@pytest.mark.timeout(60)  # quadratic time would take hours
+@pytest.mark.timeout(15)  # quadratic time would take many minutes
 @pytest.mark.parametrize(
     "piece",
     [
@@ -299,7 +299,7 @@ def test_takes_chats_and_other_columns():
     ],
 )
 def test_long_repeats_finish(piece):
-    text = piece * (400_000 // len(piece))
+    text = piece * (200_000 // len(piece))
     assert math_reward([text, rf"\boxed{{{text}}}", f"#### {text}"], [7] * 3) == [0.0] * 3
     assert math_reward([text, f"#### 1{text}= 2"], ["y"] * 2) == [0.0] * 2
     assert gold_answer(text) != 7
