@@ -1,8 +1,10 @@
 """DDP and FSDP2 on two gloo ranks. One pair of processes runs all the cases of ranks.py."""
 
 import os
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 import torch
@@ -21,21 +23,14 @@ def results(tmp_path_factory):
     shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     shared |= {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
     with (folder / "log").open("w") as log:
-        processes = [
-            subprocess.Popen(
-                [sys.executable, ranks.__file__, folder],
-                env=os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank},
-                stdout=log,
-                stderr=log,
-            )
-            for rank in "01"
-        ]
+        command = [sys.executable, ranks.__file__, folder]
+        process = subprocess.Popen(command, env=os.environ | shared, stdout=log, stderr=log, process_group=0)
     try:
-        statuses = [process.wait(timeout=500) for process in processes]
+        status = process.wait(timeout=500)
     finally:
-        for process in processes:
-            process.kill()
-    assert statuses == [0, 0], (folder / "log").read_text()[-8000:]
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    assert status == 0, (folder / "log").read_text()[-8000:]
     return lambda *case: [
         torch.load(folder / f"{'-'.join(map(str, case))}-{rank}.pt", weights_only=False) for rank in range(2)
     ]

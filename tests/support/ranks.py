@@ -1,5 +1,6 @@
-"""One of the two gloo ranks of test_distributed.py. It runs every case and saves the results."""
+"""The two gloo ranks of test_distributed.py. Each runs every case and saves the results."""
 
+import gc
 import os
 import sys
 import warnings
@@ -180,8 +181,8 @@ def cases():
     yield from [(refusal, sharding) for sharding in ("FSDP1", "tensor", "tensor and FSDP2")]
 
 
-def main(folder):
-    rank = int(os.environ["RANK"])
+def main(rank, folder):
+    os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(rank)
     store = f"file://{folder}/store"
     dist.init_process_group("gloo", store, timedelta(seconds=90), world_size=2, rank=rank)
     for case, *arguments in cases():
@@ -191,4 +192,7 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    import trl.trainer.grpo_trainer  # noqa: F401 (the ranks are forks, so that the slow imports happen once)
+
+    gc.freeze()
+    torch.multiprocessing.start_processes(main, (Path(sys.argv[1]),), nprocs=2, start_method="fork")
