@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,21 @@ class Target(NamedTuple):
 CPU = ["cpu-fp32", "cpu-bf16", "cpu-portable-fp32"]
 CUDA = ["cuda-bf16", "cuda-fp16", "cuda-portable-bf16", "cuda-portable-fp16"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports leave millions of objects, which every full garbage collection would otherwise walk."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report their objects as leaked
 
 
 def select(name, monkeypatch):
