@@ -6,17 +6,18 @@ from collections import deque
 from grpokern.rewards._words import is_prose
 
 _THINKING = (("<think>", "</think>"), ("<thinking>", "</thinking>"), ("[THINK]", "[/THINK]"))
+# Groups repeat as (?>(?:...)*), since before Python 3.11.5 (?:...)*+ keeps part of a repeat that failed.
 _BOX = re.compile(
     r"""
     \\(?:boxed|fbox|framebox|bbox|ovalbox|doublebox|shadowbox)(?![a-zA-Z])(?:\[[^\]]{0,40}+\]){0,2}\s*+
-    (?:\{|(?P<bare>-?(?:\d|\\[a-zA-Z](?![a-z]*box))(?:[^\s$\\]|\\(?![a-z]{0,6}box|[)\]]))*+|[a-zA-Z](?=\$)))
+    (?:\{|(?P<bare>-?(?:\d|\\[a-zA-Z](?![a-z]*box))(?>(?:[^\s$\\]|\\(?![a-z]{0,6}box|[)\]]))*)|[a-zA-Z](?=\$)))
     """,
     re.VERBOSE,
 )
 _BRACE = re.compile(r"\\[{}\\]|[{}]")
 _HEADING = re.compile(
     r"""
-    [ *_]*+(?:\d{1,2}(?:\.\d{1,2})*+[.):][ *]++[A-Z][a-z]        # 2. Add them up
+    [ *_]*+(?:\d{1,2}(?>(?:\.\d{1,2})*)[.):][ *]++[A-Z][a-z]     # 2. Add them up
     |(?![^\n]{0,30}\b(?i:answer)(?:\ is\b|[ *]*+[:=]|[ *$]*+-?\d)|[a-zA-Z]\ ?=)[^\W\d])
     """,
     re.VERBOSE,
@@ -24,8 +25,8 @@ _HEADING = re.compile(
 _SPAN = re.compile(
     r"""
     \$\$(?P<display>[^$]++)\$\$
-    |\\[(\[](?P<bracketed>(?:[^\\]|\\[^()\[\]])++)\\[)\]]
-    |(?<![\\\d])\$(?P<inline>(?:[^$\\\n]|\\.)++)\$(?!\d)            # not the prices in "$5 or $6"
+    |\\[(\[](?P<bracketed>(?>(?:[^\\]|\\[^()\[\]])+))\\[)\]]
+    |(?<![\\\d])\$(?P<inline>(?>(?:[^$\\\n]|\\.)+))\$(?!\d)         # not the prices in "$5 or $6"
     |\\.
     """,
     re.VERBOSE,
