@@ -1,6 +1,6 @@
 """Packs (prompt, completion) rows into one sequence in which each distinct prompt occurs once."""
 
-from array import array
+import struct
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -42,17 +42,24 @@ def read_rows(name: str, rows: Any, vocab: int) -> list[Ids]:
         rows = rows.tolist()
     if isinstance(rows, str | bytes) or not isinstance(rows, Iterable):
         raise TypeError(f"{name} must be a list of token-id lists, not {type(rows).__name__}")
-    checked = []
+    checked: list[Ids] = []
+    before = None
+    is_list = isinstance(rows, list)  # a generator may fill one list again and again
     for index, row in enumerate(rows):
-        at_most(f"{name}[{index}]", row, MAX_PACKED, "tokens")
-        try:
-            ids = np.array(array("q", list(row.tolist() if hasattr(row, "tolist") else row)), np.int64)
-        except (TypeError, OverflowError) as error:
-            raise TypeError(f"{name}[{index}] must be a list of token ids: {error}") from None
-        outside = ids[(ids < 0) | (ids >= vocab)]
-        if outside.size:
-            raise ValueError(f"{name}[{index}] holds token id {outside[0]}, outside the vocabulary of {vocab}")
+        if not (is_list and index > 0 and row is before):  # a group repeats its prompt
+            at_most(f"{name}[{index}]", row, MAX_PACKED, "tokens")
+            try:
+                numbers = list(row.tolist() if hasattr(row, "tolist") else row)
+                ids = np.frombuffer(
+                    struct.pack(f"{len(numbers)}q", *numbers), np.int64
+                )  # the fastest way that takes no float
+            except (TypeError, struct.error) as error:
+                raise TypeError(f"{name}[{index}] must be a list of token ids: {error}") from None
         checked.append(ids)
+        before = row
+    if checked and (np.concatenate(checked).view(np.uint64) >= vocab).any():  # negative ids too
+        index, token = next((i, token) for i, ids in enumerate(checked) for token in ids if not 0 <= token < vocab)
+        raise ValueError(f"{name}[{index}] holds token id {token}, outside the vocabulary of {vocab}")
     return checked
 
 
@@ -77,35 +84,45 @@ def pack(prompts: list[Ids], completions: list[Ids]) -> Packed:
         raise ValueError(f"the rows pack into {total} tokens, past the limit of {MAX_PACKED}: score them in parts")
 
     segments: list[Ids] = []
-    positions, parents, predictors, targets = [], [], [], []
-    picks: dict[int, Ids] = {}
-    token_count = target_count = 0
+    targets: list[Ids] = []
+    parents = []
+    first_positions, starts, prompt_ends = [], [], []  # of each segment; and of each distinct completion
+    distinct = np.empty(len(prompts), np.int64)  # each row's number among those
+    token_count = 0
     for prompt_bytes, group in groups.items():
         prompt, root = np.frombuffer(prompt_bytes, np.int64), len(segments)
         segments.append(prompt)
-        positions.append(np.arange(prompt.size))
+        first_positions.append(0)
         parents.append(-1)
         token_count += prompt.size
-        prompt_end = token_count - 1
+        prompt_ends += [token_count - 1] * len(group)
         for rows in group.values():
-            completion = completions[rows[0]]
-            inputs, steps = completion[:-1], np.arange(completion.size)
-            segments.append(inputs)
-            positions.append(prompt.size + steps[:-1])
+            for row in rows:
+                distinct[row] = len(targets)
+            targets.append(completions[rows[0]])
+            segments.append(targets[-1][:-1])
+            first_positions.append(prompt.size)
             parents.append(root)
-            predictors.append(np.where(steps == 0, prompt_end, token_count + steps - 1))
-            targets.append(completion)
-            picks.update(dict.fromkeys(rows, target_count + steps))
-            token_count += inputs.size
-            target_count += completion.size
+            starts.append(token_count)
+            token_count += segments[-1].size
 
+    lengths, sizes = [segment.size for segment in segments], np.array([target.size for target in targets])
+    first_targets, row_lengths = sizes.cumsum() - sizes, sizes[distinct]
+    predictors = _ranges(np.array(starts) - 1, sizes)
+    predictors[first_targets[sizes > 0]] = np.array(prompt_ends)[sizes > 0]
     return Packed(
         tokens=np.concatenate(segments),
-        positions=np.concatenate(positions),
-        lengths=[segment.size for segment in segments],
+        positions=_ranges(np.array(first_positions), np.array(lengths)),
+        lengths=lengths,
         parents=parents,
-        predictors=np.concatenate(predictors),
+        predictors=predictors,
         targets=np.concatenate(targets),
-        picks=np.concatenate([picks[row] for row in range(len(prompts))]),
-        row_lengths=np.array([completion.size for completion in completions]),
+        picks=_ranges(first_targets[distinct], row_lengths),
+        row_lengths=row_lengths,
     )
+
+
+def _ranges(starts: Ids, sizes: Ids) -> Ids:
+    """Each range(start, start + size), end to end."""
+    shifts: Ids = np.repeat(starts - (sizes.cumsum() - sizes), sizes)
+    return shifts + np.arange(shifts.size)
