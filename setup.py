@@ -33,7 +33,7 @@ class Build(build_ext):  # type: ignore[misc]
 
 extension = Extension(
     "_grpokern",
-    sources=files("csrc/*/*.c", "kernels/*.c", "kernels/cpu/**/*.c"),
+    sources=files("csrc/**/*.c", "kernels/*.c", "kernels/cpu/**/*.c"),
     include_dirs=["csrc", "kernels"],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     py_limited_api=True,

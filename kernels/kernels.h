@@ -42,11 +42,13 @@ enum {
 
 static inline size_t gk_dtype_size(gk_dtype dtype) { return dtype == GK_F32 ? 4 : 2; }
 
-/* What a profiler hears while a decode step is issued: an op as it begins, then each kernel that it launches. */
+/* What a profiler hears while a decode step or a training layer is issued: an op as it begins, then each kernel that it
+ * launches. */
 typedef struct {
     const char *op, *kernel;        /* one of the two is NULL */
     int32_t registers, local_bytes; /* of a thread; -1 for a library's kernels */
     int64_t prompt_keys; /* with an op: the keys of prompts that the step's attention reads, for each KV head */
+    double flops, bytes; /* with an op of the training pass: the least that it must do */
 } gk_event;
 
 /* Where one call runs. It belongs to one thread, so back ends share nothing between calls. */
@@ -59,6 +61,7 @@ typedef struct gk_context {
     /* May be NULL. Cheap, and only for the calling thread. Once true it stays true. */
     bool (*interrupted)(void *user);
     void (*observe)(void *user, const gk_event *event); /* may be NULL */
+    bool observes_all;                                  /* it hears of kernels outside a step graph too */
     void *user;
 
     /* Set by the back end. */
@@ -282,23 +285,6 @@ typedef struct {
 
 /* ---- DualKV attention ---- */
 
-typedef struct {
-    void *out; /* [tokens, heads, head_dim], dense */
-    gk_values in;
-    int64_t token_stride, head_stride; /* of `in` */
-    int32_t heads;
-} gk_rotated;
-
-/* RoPE before it: out[i] = in[i] cosines[i] + in[j] sines[i], where j is i's place in the head's other half.
- * `transposed` takes sines[j], which gives the gradient. */
-typedef struct {
-    gk_rotated q, k;
-    const float *cosines, *sines; /* [tokens, head_dim] */
-    int32_t tokens, head_dim;
-    gk_dtype dtype;
-    bool transposed;
-} gk_rotate_params;
-
 /* Segments are in depth-first order and may be empty. Key j of a segment is seen by the queries
  * j <= i < subtree_end. */
 typedef struct {
@@ -401,11 +387,12 @@ typedef struct gk_backend {
     gk_status (*decode_attention)(gk_context *ctx, const gk_decode_attention_params *p);
     gk_status (*sample)(gk_context *ctx, const gk_sample_params *p);
     gk_status (*dualkv_plan)(gk_context *ctx, gk_dualkv_plan *plan, const gk_dualkv_shape *shape);
-    gk_status (*rotate)(gk_context *ctx, const gk_rotate_params *p);
     gk_status (*dualkv_forward)(gk_context *ctx, const gk_dualkv_params *p);
     gk_status (*dualkv_backward)(gk_context *ctx, const gk_dualkv_params *p);
     gk_status (*logprob_forward)(gk_context *ctx, const gk_logprob_params *p);
     gk_status (*logprob_backward)(gk_context *ctx, const gk_logprob_params *p);
+
+    const struct gk_training_ops *training; /* training.h */
 } gk_backend;
 
 const gk_backend *gk_cpu_backend(void);

@@ -11,14 +11,9 @@
 #define GK_SAMPLING_H
 
 #include "kernels.h"
+#include "noise.h"
 
 #include <math.h>
-
-#ifdef __CUDACC__
-#define GK_RULE static inline __host__ __device__
-#else
-#define GK_RULE static inline
-#endif
 
 enum { GK_PROPOSALS = 4 }; /* at top-p 0.95, all of them fail once in 160,000 tokens */
 
@@ -27,18 +22,10 @@ typedef struct {
     uint64_t tile, token;
 } gk_noise;
 
-/* Philox-4x32-10 (Salmon et al., 2011). Draw 0 is among the kept tokens, and the proposals count from 1. */
+/* Draw 0 is among the kept tokens, and the proposals count from 1. */
 GK_RULE gk_noise gk_noise_of(uint64_t seed, const gk_row *row, uint32_t draw) {
-    uint32_t a = draw, b = 0, c = (uint32_t)row->own, d = (uint32_t)row->id;
-    uint32_t key0 = (uint32_t)seed, key1 = (uint32_t)(seed >> 32);
-    for (int round = 0; round < 10; round++, key0 += 0x9E3779B9U, key1 += 0xBB67AE85U) {
-        uint64_t left = (uint64_t)a * 0xD2511F53U, right = (uint64_t)c * 0xCD9E8D57U;
-        a = (uint32_t)(right >> 32) ^ b ^ key0;
-        b = (uint32_t)right;
-        c = (uint32_t)(left >> 32) ^ d ^ key1;
-        d = (uint32_t)left;
-    }
-    gk_noise noise = {(uint64_t)a << 32 | b, (uint64_t)c << 32 | d};
+    const gk_bits bits = gk_philox(seed, draw, 0, (uint32_t)row->own, (uint32_t)row->id);
+    gk_noise noise = {bits.first, bits.second};
     return noise;
 }
 

@@ -9,17 +9,19 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "engine/segments.h"
 #include "kernels.h"
 
 typedef struct {
     PyObject *unsupported_error;
-    PyObject *segments_type, *pool_type, *sequence_type;
+    PyObject *segments_type, *plan_type, *pool_type, *sequence_type;
 } gk_module_state;
 
 /* Each adds its functions and types to the module. */
 int gk_add_pool(PyObject *module);
 int gk_add_step(PyObject *module);
-int gk_add_dense_ops(PyObject *module);
+int gk_add_head(PyObject *module);
+int gk_add_layer(PyObject *module);
 int gk_add_linear(PyObject *module);
 int gk_add_dualkv(PyObject *module);
 int gk_add_rollout(PyObject *module);
@@ -50,6 +52,9 @@ bool gk_call_open(gk_call *call, PyObject *queue);
 /* Steals `result` and returns it, or NULL if the call has failed. */
 PyObject *gk_call_end(gk_call *call, PyObject *result);
 
+/* Unpacks a tuple, unless the call has already failed. */
+#define GK_UNPACK(call, ...) (!((call)->failed = (call)->failed || !PyArg_Parse(__VA_ARGS__)))
+
 /* Runs an expression that gives a status, without the GIL, unless the call has failed. */
 #define GK_RUN(call, expression)                                                                                       \
     do {                                                                                                               \
@@ -74,6 +79,7 @@ enum {
     GK_STRIDED = 32,     /* only the last axis need be dense */
     GK_ON_HOST = 64,     /* on the CPU, whatever the call's device */
     GK_OR_FLOAT32 = 128, /* with GK_COMPUTE */
+    GK_VECTORS = 256,    /* aligned as a GK_COMPUTE tensor is */
 };
 
 enum { GK_ANY = -1, GK_MAX_AXES = 6 };
@@ -102,5 +108,8 @@ char *gk_bytes_of(gk_call *call, PyObject *tensor, const char *name, size_t byte
 void gk_check_heads(gk_call *call, int64_t q_heads, int64_t kv_heads, int64_t head_dim);
 /* The ops without a head size take the same dtypes as attention. */
 static inline void gk_check_dtype(gk_call *call) { gk_check_heads(call, 1, 1, 64); }
+
+/* A DualKVPlan that has been uploaded, and was made for this shape and the open call's device. */
+gk_placed_plan gk_read_plan(gk_call *call, PyObject *plan, const gk_dualkv_shape *shape);
 
 #endif

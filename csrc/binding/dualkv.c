@@ -1,6 +1,5 @@
 /* Types Segments and DualKVPlan. */
 #include "binding.h"
-#include "engine/segments.h"
 
 #include <math.h>
 
@@ -131,6 +130,19 @@ static PyObject *plan_upload(PyObject *object, PyObject *args) {
     return gk_call_end(&call, Py_NewRef(Py_None));
 }
 
+gk_placed_plan gk_read_plan(gk_call *call, PyObject *plan, const gk_dualkv_shape *shape) {
+    const gk_module_state *state = PyModule_GetState(call->module);
+    const plan_object *self = (const plan_object *)plan;
+    const bool fits = Py_IS_TYPE(plan, (PyTypeObject *)state->plan_type) && self->storage &&
+                      self->backend == call->ctx.backend && self->device == call->ctx.device &&
+                      self->shape.backward == shape->backward && self->shape.tokens == shape->tokens &&
+                      self->shape.q_heads == shape->q_heads && self->shape.kv_heads == shape->kv_heads &&
+                      self->shape.head_dim == shape->head_dim && self->portable == call->ctx.portable;
+    if (fits) return (gk_placed_plan){self->on_device, self->plan.data, self->plan.scratch_bytes};
+    gk_call_fail(call, PyExc_ValueError, "the plan is for another call");
+    return (gk_placed_plan){0};
+}
+
 static gk_strided heads_of(gk_call *call, const gk_dualkv_shape *shape, PyObject *tensor, const char *name,
                            int32_t heads, int flags) {
     gk_view view = GK_VIEW(call, tensor, name, GK_COMPUTE | GK_STRIDED | flags, shape->tokens, heads, shape->head_dim);
@@ -237,7 +249,6 @@ int gk_add_dualkv(PyObject *module) {
     static PyType_Spec plan = {"_grpokern.DualKVPlan", sizeof(plan_object), 0, Py_TPFLAGS_DEFAULT, plan_slots};
     gk_module_state *state = PyModule_GetState(module);
     state->segments_type = gk_add_type(module, &segments);
-    PyObject *plan_type = state->segments_type ? gk_add_type(module, &plan) : NULL;
-    Py_XDECREF(plan_type);
-    return plan_type ? 0 : -1;
+    state->plan_type = state->segments_type ? gk_add_type(module, &plan) : NULL;
+    return state->plan_type ? 0 : -1;
 }

@@ -51,8 +51,8 @@ static int execute(PyObject *module) {
         PyExc_ValueError, NULL);
     bool failed = PyModule_AddObjectRef(module, "UnsupportedError", state->unsupported_error) < 0 ||
                   PyModule_AddIntConstant(module, "PAGE_TOKENS", GK_PAGE) < 0 || gk_add_pool(module) < 0 ||
-                  gk_add_step(module) < 0 || gk_add_dense_ops(module) < 0 || gk_add_linear(module) < 0 ||
-                  gk_add_dualkv(module) < 0 || gk_add_rollout(module) < 0;
+                  gk_add_step(module) < 0 || gk_add_head(module) < 0 || gk_add_layer(module) < 0 ||
+                  gk_add_linear(module) < 0 || gk_add_dualkv(module) < 0 || gk_add_rollout(module) < 0;
     return failed ? -1 : 0;
 }
 
@@ -60,6 +60,7 @@ static int traverse(PyObject *module, visitproc visit, void *arg) {
     gk_module_state *state = PyModule_GetState(module);
     Py_VISIT(state->unsupported_error);
     Py_VISIT(state->segments_type);
+    Py_VISIT(state->plan_type);
     Py_VISIT(state->sequence_type);
     Py_VISIT(state->pool_type);
     return 0;
@@ -69,6 +70,7 @@ static int clear(PyObject *module) {
     gk_module_state *state = PyModule_GetState(module);
     Py_CLEAR(state->unsupported_error);
     Py_CLEAR(state->segments_type);
+    Py_CLEAR(state->plan_type);
     Py_CLEAR(state->sequence_type);
     Py_CLEAR(state->pool_type);
     return 0;

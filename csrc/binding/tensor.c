@@ -200,7 +200,7 @@ static gk_view check_memory(const argument *arg, PyObject *tensor, const DLTenso
                     .is_float32 = same_type(t->dtype, COMPUTE_TYPES[GK_F32])};
     int64_t dense = 1, element = t->dtype.bits / 8;
     int kind = arg->flags & GK_ELEMENT_MASK;
-    bool vectors = t->device.device_type == kDLCUDA && kind == GK_COMPUTE;
+    bool vectors = t->device.device_type == kDLCUDA && (kind == GK_COMPUTE || (arg->flags & GK_VECTORS));
     int64_t alignment = vectors                                         ? GK_CUDA_ALIGN
                         : kind == GK_UINT8 && (arg->flags & GK_WRITTEN) ? GK_CUDA_ALIGN
                                                                         : element;

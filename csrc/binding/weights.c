@@ -1,13 +1,10 @@
 #include "weights.h"
 
-/* Unpacks a tuple, unless the call has already failed. */
-#define UNPACK(call, ...) (!((call)->failed = (call)->failed || !PyArg_Parse(__VA_ARGS__)))
-
 /* `triple` is (weight, bias, adapter). `n` may be GK_ANY. */
 static gk_matrix matrix_of(gk_call *call, PyObject *triple, const char *name, int64_t n, const gk_projection *in) {
     PyObject *weight, *bias, *adapter;
     call->failed |= !triple;
-    if (!UNPACK(call, triple, "(OOO)", &weight, &bias, &adapter)) return (gk_matrix){0};
+    if (!GK_UNPACK(call, triple, "(OOO)", &weight, &bias, &adapter)) return (gk_matrix){0};
     gk_view view = GK_VIEW(call, weight, name, GK_COMPUTE, n, in->k);
     if (!view.data) gk_call_fail(call, PyExc_ValueError, "%s%s is empty", call->prefix, name);
     gk_matrix matrix = {.weight = view.data, .n = (int32_t)view.shape[0]};
@@ -25,7 +22,7 @@ typedef struct {
 static gk_projection projection_of(gk_call *call, PyObject *pair, gk_model *m, int32_t k, const expected *shapes) {
     PyObject *matrices, *lowering;
     gk_projection p = {.k = k};
-    if (!UNPACK(call, pair, "(O!O)", &PyTuple_Type, &matrices, &lowering)) return p;
+    if (!GK_UNPACK(call, pair, "(O!O)", &PyTuple_Type, &matrices, &lowering)) return p;
     gk_view view = GK_VIEW(call, lowering, "lora_A", GK_COMPUTE | GK_OPTIONAL, GK_ANY, k);
     if (view.shape[0] % 8 != 0) gk_call_fail(call, PyExc_ValueError, "%slora_A is not padded", call->prefix);
     p.lowering = (gk_matrix){.weight = view.data, .n = (int32_t)view.shape[0]};
@@ -48,7 +45,7 @@ static float scale_of(gk_call *call, float scale, const char *name) {
 static gk_norm norm_of(gk_call *call, PyObject *pair, const char *name, int64_t width) {
     PyObject *gain;
     gk_norm norm = {0};
-    if (UNPACK(call, pair, "(Of)", &gain, &norm.eps)) norm.gain = GK_GAIN(call, gain, name, 0, width);
+    if (GK_UNPACK(call, pair, "(Of)", &gain, &norm.eps)) norm.gain = GK_GAIN(call, gain, name, 0, width);
     return norm;
 }
 
@@ -56,7 +53,7 @@ static gk_norm norm_of(gk_call *call, PyObject *pair, const char *name, int64_t 
 static gk_block block_of(gk_call *call, PyObject *tuple, gk_model *m, const expected *ins, const char *out_name) {
     PyObject *norm, *in, *out;
     gk_block block = {0};
-    if (!UNPACK(call, tuple, "(OOOf)", &norm, &in, &out, &block.residual_scale)) return block;
+    if (!GK_UNPACK(call, tuple, "(OOOf)", &norm, &in, &out, &block.residual_scale)) return block;
     block.norm = norm_of(call, norm, "norm", m->width);
     block.in = projection_of(call, in, m, m->width, ins);
     block.out = projection_of(call, out, m, block.in.matrices[0].n, (expected[]){{out_name, m->width}, {0}});
@@ -69,8 +66,8 @@ static gk_attention attention_of(gk_call *call, PyObject *tuple, gk_model *m) {
     PyObject *block, *q_gain, *k_gain, *inv_freq;
     gk_attention a = {0};
     int q_heads, kv_heads, head_dim;
-    if (!UNPACK(call, tuple, "(OiiifOOfOf)", &block, &q_heads, &kv_heads, &head_dim, &a.scale, &q_gain, &k_gain,
-                &a.head_eps, &inv_freq, &a.rope_scale)) {
+    if (!GK_UNPACK(call, tuple, "(OiiifOOfOf)", &block, &q_heads, &kv_heads, &head_dim, &a.scale, &q_gain, &k_gain,
+                   &a.head_eps, &inv_freq, &a.rope_scale)) {
         return a;
     }
     if (q_heads < 1 || kv_heads < 1 || head_dim < 2) gk_call_fail(call, PyExc_ValueError, "model: it has no heads");
@@ -92,7 +89,7 @@ static gk_attention attention_of(gk_call *call, PyObject *tuple, gk_model *m) {
 static gk_layer layer_of(gk_call *call, PyObject *pair, gk_model *m) {
     PyObject *attention, *mlp;
     gk_layer layer = {0};
-    if (!UNPACK(call, pair, "(OO)", &attention, &mlp)) return layer;
+    if (!GK_UNPACK(call, pair, "(OO)", &attention, &mlp)) return layer;
     layer.attention = attention_of(call, attention, m);
     layer.mlp =
         block_of(call, mlp, m, (expected[]){{"gate matrix", GK_ANY}, {"up matrix", GK_ANY}, {0}}, "down matrix");
@@ -102,8 +99,8 @@ static gk_layer layer_of(gk_call *call, PyObject *pair, gk_model *m) {
 
 void gk_read_model(gk_call *call, PyObject *weights, gk_model *m) {
     PyObject *embedding, *tensors, *final_norm, *head;
-    if (!UNPACK(call, weights, "(OfO!OOf)", &embedding, &m->embedding_scale, &PyTuple_Type, &tensors, &final_norm,
-                &head, &m->logit_scale)) {
+    if (!GK_UNPACK(call, weights, "(OfO!OOf)", &embedding, &m->embedding_scale, &PyTuple_Type, &tensors, &final_norm,
+                   &head, &m->logit_scale)) {
         return;
     }
     m->layer_count = (int32_t)PyTuple_Size(tensors);

@@ -84,11 +84,11 @@ const gk_backend *gk_cpu_backend(void) {
         .decode_attention = gk_cpu_decode_attention,
         .sample = gk_cpu_sample,
         .dualkv_plan = gk_cpu_dualkv_plan,
-        .rotate = gk_cpu_rotate,
         .dualkv_forward = gk_cpu_dualkv_forward,
         .dualkv_backward = gk_cpu_dualkv_backward,
         .logprob_forward = gk_cpu_logprob_forward,
         .logprob_backward = gk_cpu_logprob_backward,
+        .training = &gk_cpu_training,
     };
     return &backend;
 }

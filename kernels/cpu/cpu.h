@@ -15,12 +15,13 @@ gk_status gk_cpu_linear(gk_context *ctx, const gk_linear_params *p);
 gk_status gk_cpu_rope_store(gk_context *ctx, const gk_rope_store_params *p);
 gk_status gk_cpu_decode_attention(gk_context *ctx, const gk_decode_attention_params *p);
 gk_status gk_cpu_sample(gk_context *ctx, const gk_sample_params *p);
-gk_status gk_cpu_rotate(gk_context *ctx, const gk_rotate_params *p);
 gk_status gk_cpu_dualkv_plan(gk_context *ctx, gk_dualkv_plan *plan, const gk_dualkv_shape *shape);
 gk_status gk_cpu_dualkv_forward(gk_context *ctx, const gk_dualkv_params *p);
 gk_status gk_cpu_dualkv_backward(gk_context *ctx, const gk_dualkv_params *p);
 gk_status gk_cpu_logprob_forward(gk_context *ctx, const gk_logprob_params *p);
 gk_status gk_cpu_logprob_backward(gk_context *ctx, const gk_logprob_params *p);
+
+extern const struct gk_training_ops gk_cpu_training;
 
 /* The widest inner loops that this processor runs, or the baseline ones if the context is portable. */
 const gk_simd *gk_cpu_simd(const gk_context *ctx);

@@ -138,11 +138,11 @@ gk_backend make_table() {
     table.decode_attention = decode_attention;
     table.sample = sample;
     table.dualkv_plan = dualkv_plan;
-    table.rotate = rotate;
     table.dualkv_forward = dualkv_forward;
     table.dualkv_backward = dualkv_backward;
     table.logprob_forward = logprob_forward;
     table.logprob_backward = logprob_backward;
+    table.training = training_ops();
     return table;
 }
 

@@ -48,11 +48,14 @@ template <typename T> __device__ __forceinline__ float2 load2(gk_values from, in
     return unpack2<T>(*reinterpret_cast<const uint32_t *>(static_cast<const T *>(from.data) + first));
 }
 
-// Eight elements, in one 16-byte access.
-template <typename T> __device__ __forceinline__ void load8(float (&x)[8], const T *from) {
-    uint4 bits = *reinterpret_cast<const uint4 *>(from);
+template <typename T> __device__ __forceinline__ void unpack8(float (&x)[8], uint4 bits) {
     float2 a = unpack2<T>(bits.x), b = unpack2<T>(bits.y), c = unpack2<T>(bits.z), d = unpack2<T>(bits.w);
     x[0] = a.x, x[1] = a.y, x[2] = b.x, x[3] = b.y, x[4] = c.x, x[5] = c.y, x[6] = d.x, x[7] = d.y;
+}
+
+// Eight elements, in one 16-byte access.
+template <typename T> __device__ __forceinline__ void load8(float (&x)[8], const T *from) {
+    unpack8<T>(x, *reinterpret_cast<const uint4 *>(from));
 }
 
 __device__ __forceinline__ void load8(float (&x)[8], const float *from) {
@@ -68,6 +71,11 @@ template <typename T> __device__ __forceinline__ void load8(float (&x)[8], gk_va
 template <typename T> __device__ __forceinline__ void store8(T *to, const float (&x)[8]) {
     *reinterpret_cast<uint4 *>(to) =
         make_uint4(pack2<T>(x[0], x[1]), pack2<T>(x[2], x[3]), pack2<T>(x[4], x[5]), pack2<T>(x[6], x[7]));
+}
+
+__device__ __forceinline__ void store8(float *to, const float (&x)[8]) {
+    *reinterpret_cast<float4 *>(to) = make_float4(x[0], x[1], x[2], x[3]);
+    *reinterpret_cast<float4 *>(to + 4) = make_float4(x[4], x[5], x[6], x[7]);
 }
 
 // Byte offset of 16-byte `chunk` of `row` in a shared tile with rows of WIDTH 16-bit elements (64 or
@@ -122,6 +130,8 @@ inline cudaStream_t stream_of(const gk_context *ctx) { return static_cast<cudaSt
 // dependent-launch wait.
 inline bool on_hopper(const gk_context *ctx) { return ctx->capability == 90 && !ctx->portable; }
 
+inline bool is_observed(const gk_context *ctx) { return ctx->observe && (ctx->capturing || ctx->observes_all); }
+
 // The launch attribute came with CUDA 12.5, and an older driver can run a CUDA 12 build.
 inline bool takes_carveout() {
     int driver = 0;
@@ -153,10 +163,10 @@ inline gk_status allow_shared(gk_context *ctx, const void *kernel, const Launch 
 template <typename... Params, typename... Args>
 gk_status launch(gk_context *ctx, void (*kernel)(Params...), const Launch &shape, const Args &...args) {
     if (shape.shared_bytes > 32 << 10) GK_TRY(allow_shared(ctx, reinterpret_cast<const void *>(kernel), shape));
-    if (ctx->observe && ctx->capturing) {
+    if (is_observed(ctx)) {
         cudaFuncAttributes used = {};
         GK_TRY(check(ctx, cudaFuncGetAttributes(&used, kernel), shape.name));
-        const gk_event event = {nullptr, shape.name, used.numRegs, static_cast<int32_t>(used.localSizeBytes), 0};
+        const gk_event event = {nullptr, shape.name, used.numRegs, static_cast<int32_t>(used.localSizeBytes)};
         ctx->observe(ctx->user, &event);
     }
     cudaLaunchAttribute attributes[3] = {};

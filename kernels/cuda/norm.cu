@@ -8,11 +8,6 @@ namespace {
 
 constexpr int MOST_THREADS = 1024;
 
-__device__ __forceinline__ void store_floats(float *to, const float (&x)[8]) {
-    *reinterpret_cast<float4 *>(to) = make_float4(x[0], x[1], x[2], x[3]);
-    *reinterpret_cast<float4 *>(to + 4) = make_float4(x[4], x[5], x[6], x[7]);
-}
-
 template <typename T> __global__ void __launch_bounds__(MOST_THREADS) norm_kernel(const gk_norm_params p) {
     const int64_t row = static_cast<int64_t>(blockIdx.x) * p.width;
     const int first = threadIdx.x * 8, step = blockDim.x * 8;
@@ -32,7 +27,7 @@ template <typename T> __global__ void __launch_bounds__(MOST_THREADS) norm_kerne
         }
 #pragma unroll
         for (int j = 0; j < 8; j++) x[j] *= p.rescale, squares += x[j] * x[j];
-        if (p.tokens || p.rescale != 1) store_floats(p.residual + row + i, x);
+        if (p.tokens || p.rescale != 1) store8(p.residual + row + i, x);
     }
     float scale = rsqrtf(block_reduce(squares, 0.0F, Sum{}) / static_cast<float>(p.width) + p.eps);
     for (int i = first; i < p.width; i += step) {

@@ -19,11 +19,12 @@ gk_status linear(gk_context *ctx, const gk_linear_params *p);
 gk_status rope_store(gk_context *ctx, const gk_rope_store_params *p);
 gk_status decode_attention(gk_context *ctx, const gk_decode_attention_params *p);
 gk_status sample(gk_context *ctx, const gk_sample_params *p);
-gk_status rotate(gk_context *ctx, const gk_rotate_params *p);
 gk_status dualkv_plan(gk_context *ctx, gk_dualkv_plan *plan, const gk_dualkv_shape *shape);
 gk_status dualkv_forward(gk_context *ctx, const gk_dualkv_params *p);
 gk_status dualkv_backward(gk_context *ctx, const gk_dualkv_params *p);
 gk_status logprob_forward(gk_context *ctx, const gk_logprob_params *p);
 gk_status logprob_backward(gk_context *ctx, const gk_logprob_params *p);
+
+const gk_training_ops *training_ops();
 
 } // namespace gk

@@ -51,6 +51,12 @@ __device__ __forceinline__ void load_matrices_transposed(uint32_t (&r)[4], uint3
                  : "memory");
 }
 
+// Of an 8x8 matrix of 16-bit elements, two to a lane.
+__device__ __forceinline__ uint32_t transposed(uint32_t matrix) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+    return matrix;
+}
+
 // c[16x8] += a[16x16] b[16x8].
 template <typename T>
 __device__ __forceinline__ void mma_16x8x16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
@@ -70,6 +76,12 @@ __device__ __forceinline__ void mma_16x8x16(float (&c)[4], const uint32_t (&a)[4
 __device__ __forceinline__ float exp2_approx(float x) {
     float y;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+__device__ __forceinline__ float reciprocal_approx(float x) {
+    float y;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
     return y;
 }
 
@@ -103,6 +115,20 @@ __device__ __forceinline__ void store_if(bool valid, void *to, uint32_t x) {
 __device__ __forceinline__ void store_if(bool valid, void *to, float2 x) {
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }" ::"r"(int{valid}),
                  "l"(to), "f"(x.x), "f"(x.y));
+}
+
+__device__ __forceinline__ void store_if(bool valid, void *to, uint4 x) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(int{valid}),
+        "l"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w));
+}
+
+// A load that keeps its place among those stores. If `valid` is false it gives 0.
+__device__ __forceinline__ void load_if(bool valid, uint4 &x, const void *from) {
+    x = {};
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%5]; }"
+                 : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w)
+                 : "r"(int{valid}), "l"(from));
 }
 
 __device__ __forceinline__ void store_shared(uint32_t to, float4 x) {

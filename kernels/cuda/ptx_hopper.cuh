@@ -112,6 +112,11 @@ __device__ __forceinline__ uint32_t in_block(uint32_t address, int block) {
     return address;
 }
 
+// `barrier` is from in_block().
+__device__ __forceinline__ void arrive_in_cluster(uint32_t barrier) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 // Starts a store to a block of the cluster. Its 16 bytes count towards that block's barrier.
 __device__ __forceinline__ void send_async(uint32_t to, float4 x, uint32_t barrier) {
     asm volatile(
@@ -145,6 +150,22 @@ __device__ __forceinline__ void copy_box_async(uint32_t to, const CUtensorMap &m
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
                  "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
                  "l"(&map), "r"(x), "r"(y), "r"(barrier), "l"(policy)
+                 : "memory");
+}
+
+// The same to one place in both blocks of a cluster of two. Each block's barrier counts the bytes.
+__device__ __forceinline__ void copy_box_to_pair(uint32_t to, const CUtensorMap &map, int x, int y, uint32_t barrier) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+                 "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+                 "l"(&map), "r"(x), "r"(y), "r"(barrier), "h"(uint16_t{3})
+                 : "memory");
+}
+
+__device__ __forceinline__ void copy_box_to_pair(uint32_t to, const CUtensorMap &map, int x, int y, int z,
+                                                 uint32_t barrier) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+                 "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+                 "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "h"(uint16_t{3})
                  : "memory");
 }
 
@@ -217,6 +238,7 @@ template <bool TRANSPOSED> struct Operand {
 #define GK_RESULT_128 GK_RESULT_96, GK_PAIR(12), GK_PAIR(14)
 #define GK_RESULT_160 GK_RESULT_128, GK_PAIR(16), GK_PAIR(18)
 #define GK_RESULT_192 GK_RESULT_160, GK_PAIR(20), GK_PAIR(22)
+#define GK_RESULT_256 GK_RESULT_192, GK_PAIR(24), GK_PAIR(26), GK_PAIR(28), GK_PAIR(30)
 #define GK_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define GK_NAMES_32 GK_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define GK_NAMES_48 GK_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
@@ -226,6 +248,12 @@ template <bool TRANSPOSED> struct Operand {
 #define GK_NAMES_128 GK_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define GK_NAMES_160 GK_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
 #define GK_NAMES_192 GK_NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define GK_NAMES_224                                                                                                   \
+    GK_NAMES_192 ", %96, %97, %98, %99, %100, %101, %102, %103"                                                        \
+                 ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define GK_NAMES_256                                                                                                   \
+    GK_NAMES_224 ", %112, %113, %114, %115, %116, %117, %118, %119"                                                    \
+                 ", %120, %121, %122, %123, %124, %125, %126, %127"
 #define GK_WGMMA_OF(type, n, operands, ...)                                                                            \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" GK_NAMES_##n "}, " operands ";"  \
                  : GK_RESULT_##n                                                                                       \
@@ -257,9 +285,11 @@ __device__ __forceinline__ void product_async(float (&c)[N][4], Operand<A> a, Op
         GK_WGMMA(128, "%64, %65, %66, 1, 1, %67, %68", GK_INPUTS)
     } else if constexpr (N == 20) {
         GK_WGMMA(160, "%80, %81, %82, 1, 1, %83, %84", GK_INPUTS)
-    } else {
-        static_assert(N == 24);
+    } else if constexpr (N == 24) {
         GK_WGMMA(192, "%96, %97, %98, 1, 1, %99, %100", GK_INPUTS)
+    } else {
+        static_assert(N == 32);
+        GK_WGMMA(256, "%128, %129, %130, 1, 1, %131, %132", GK_INPUTS)
     }
 #undef GK_INPUTS
 }

@@ -1,7 +1,7 @@
 """The C extension. It is internal: programs use `grpokern`."""
 
 from collections.abc import Callable
-from typing import Any, Protocol, TypeAlias, final
+from typing import Any, Literal, Protocol, TypeAlias, final
 
 class Tensor(Protocol):
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any: ...
@@ -51,14 +51,53 @@ class DualKVPlan:
         /,
     ) -> None: ...
 
-def rotate(
-    q_out: Tensor,
-    k_out: Tensor,
-    q: Tensor,
-    k: Tensor,
-    cosines: Tensor,
-    sines: Tensor,
-    transposed: bool,
+def run_layer(
+    out: Tensor,
+    residual: Tensor,
+    d_out: Tensor | None,
+    saved: Tensor | Literal[True] | None,
+    layer: tuple[object, ...],
+    tensors: tuple[Tensor, ...],
+    gradients: tuple[Tensor | None, ...] | None,
+    batch: tuple[Tensor, Tensor, Tensor | None, DualKVPlan, DualKVPlan | None],
+    allocate: Callable[[int], Tensor],
+    observer: Callable[[str | None, str | None, int, int, float, float], object] | None,
+    queue: Queue,
+    /,
+) -> Tensor | None:
+    """Forward returns what backward needs if `saved` is True. Backward without that runs forward again first.
+
+    `batch` is (any vector of the pass's dtype, positions, dropout's seed, forward plan, backward plan).
+    """
+
+def head_scratch(hidden: Tensor, weight: Tensor, queue: Queue, /) -> int: ...
+def head_forward(
+    logprob: Tensor,
+    entropy: Tensor | None,
+    lse: Tensor,
+    slopes: Tensor | None,
+    factors: Tensor | None,
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    inv_temperature: float,
+    scale: float,
+    scratch: Tensor,
+    queue: Queue,
+    /,
+) -> None: ...
+def head_backward(
+    d_logits: Tensor,
+    d_logprob: Tensor,
+    d_entropy: Tensor | None,
+    entropy: Tensor | None,
+    lse: Tensor,
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    first_word: int,
+    vocab: int,
+    inv_temperature: float,
     queue: Queue,
     /,
 ) -> None: ...
@@ -103,6 +142,9 @@ def tilings(x: Tensor, weights: tuple[Tensor | None, ...], kind: int, queue: Que
 
 def row_bucket(rows: int, /) -> int: ...
 
+MAX_WIDTH: int
+MOST_ADAPTERS: int
+WIDTH_STEP: int
 PAGE_TOKENS: int
 TILING_EDITION: int
 

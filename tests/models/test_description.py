@@ -9,8 +9,8 @@ from grpokern import UnsupportedError
 from grpokern._models import families
 from grpokern._models.update import pass_bytes
 from grpokern._perf import tune
-from grpokern._score import layer as lean_layer
 from models import FAMILIES, assert_follows, random_prompts, tiny_model
+from passes import layer_calls
 from test_score import assert_matches_stock, ragged
 
 
@@ -41,11 +41,10 @@ def test_each_layer_has_its_own_values(target):
     assert_follows(model, rollout(model))
 
 
-def test_score_follows_each_layers_values(monkeypatch):
-    calls, forward = [], lean_layer._forward
-    monkeypatch.setattr(lean_layer, "_forward", lambda *args: calls.append(1) or forward(*args))
-    assert_matches_stock(uneven(None), ragged())
-    assert len(calls) == 5
+def test_score_follows_each_layers_values():
+    with layer_calls() as calls:
+        assert_matches_stock(uneven(None), ragged())
+    assert calls["backward"] == 5
 
 
 def test_layers_with_other_heads_are_refused():
@@ -112,7 +111,7 @@ def test_what_the_description_cannot_express_is_named(settings, words):
 
 def test_the_memory_estimate_adds_up_the_layers():
     mlps = sum(64 + 40 * index for index in range(5)) + 64 + 40 * 4  # backward holds the widest again
-    assert pass_bytes(uneven(None))[1] == 6 * (12 * 96 + 4 * 6 * 16) + 8 * mlps
+    assert pass_bytes(uneven(None))[1] == 6 * (8 * 96 + 4 * 6 * 16) + 6 * mlps
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -13,9 +13,9 @@ from transformers.integrations import hub_kernels
 
 import grpokern
 from grpokern._rollout import engine
-from grpokern._score import layer as _hf_layer
 from hub import hub, kernelized, on_a_gpu  # noqa: F401
 from models import FAMILIES, assert_follows, random_prompts, tiny_model
+from passes import layer_calls
 from test_generate_errors import probe
 from test_score import assert_matches_stock, ragged
 
@@ -43,14 +43,15 @@ def test_rollouts_and_scores_in_either_mode(load, family):
         kinds = kernelized(model.train(training))
         assert kinds == KINDS - ({"SiLU"} if training else set())
         assert_follows(plain, grpokern.generate(model, random_prompts(3, 20), n=2, max_new_tokens=5))
-        with mock.patch.object(_hf_layer, "_forward", wraps=_hf_layer._forward) as lean:
+        with layer_calls() as calls:
             assert_matches_stock(model, ragged(), stock_model=plain)
-        assert lean.call_count == len(model.model.layers) and kernelized(model) == kinds
+        assert calls["backward"] == len(model.model.layers) and kernelized(model) == kinds
 
 
 def test_a_kernel_with_no_backward_does_not_cut_the_gradient_of_hfs_layers(load):
     model = load()
-    model.model.layers[0].mlp.register_forward_hook(lambda *_: None)
+    for layer in model.model.layers:
+        layer.mlp.register_forward_hook(lambda *_: None)
     with torch.no_grad():
         grpokern.score(model, *ragged())
     assert kernelized(model) == KINDS

@@ -10,9 +10,8 @@ from transformers.integrations.neftune import activate_neftune
 
 import grpokern
 from grpokern import UnsupportedError
-from grpokern._score import layer as _hf_layer
-from grpokern.ops import _dualkv
 from models import assert_follows, tiny_model
+from passes import layer_calls
 from test_generate_errors import probe
 from test_score import assert_matches_stock, ragged
 
@@ -54,13 +53,9 @@ def test_checkpoint_wrappers_are_looked_through_and_still_checkpoint(place, wrap
     model, plain = tiny_model("qwen3"), tiny_model("qwen3")
     place(model, wrap)
     assert probe(model) == probe(plain)
-    with (
-        mock.patch.object(_hf_layer, "_forward", wraps=_hf_layer._forward) as lean,
-        mock.patch.object(_dualkv, "run_forward", wraps=_dualkv.run_forward) as attention,
-    ):
+    with layer_calls() as calls:
         assert_matches_stock(model, ragged(), stock_model=plain)
-    assert attention.call_count == 2 * len(model.model.layers)
-    assert lean.call_count == (attention.call_count if place is wrap_layers else 0)
+    assert calls == dict.fromkeys(["forward", "recomputing"], len(model.model.layers))
 
 
 def test_what_a_checkpoint_wrapper_holds_is_still_checked():

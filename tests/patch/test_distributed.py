@@ -61,11 +61,11 @@ def test_ranks_sample_different_lengths_from_the_current_weights(tmp_path, resul
 
 @pytest.mark.parametrize("name", SAMPLED)
 def test_fsdp2_with_activation_checkpointing(tmp_path, results, name):
-    (run, first, attended), (_, second, _) = results("checkpointed", name)
+    (run, first, calls), (_, second, _) = results("checkpointed", name)
     joined = [ours + theirs for ours, theirs in zip(first, second, strict=True)]
     assert len(joined) == 2
     assert_same_gradients(run, train(replay(trainer_for(tmp_path, ranks=1, **SAMPLED[name]), joined)))
-    assert attended == 2 * sum(1 + with_gradients for _, with_gradients in run.passes)  # two layers, run again
+    assert calls == {"forward": 2 * len(run.passes), "recomputing": 2 * sum(graded for _, graded in run.passes)}
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
@@ -104,8 +104,8 @@ def test_mixed_precision_does_not_round_the_logprobs(results):
     assert_follows(model, out, dtype=torch.bfloat16)
     for parameter in model.parameters():
         parameter.data = parameter.data.bfloat16()
-    # A hook makes score run HF's own layer code, as it does for a sharded model.
-    model.model.layers[0].mlp.register_forward_hook(lambda *_: None)
+    for layer in model.model.layers:  # as the policy does
+        layer.register_forward_hook(lambda _, __, out: out.bfloat16())
     expected = grpokern.score(model, out.prompt_ids, out.completion_ids).logprobs
     expected.sum().backward()
     torch.testing.assert_close(logprobs, expected.detach())

@@ -9,8 +9,9 @@ import torch
 import grpokern
 from grpokern._models.decoder import describe
 from grpokern._models.weights import read_weights
-from grpokern._score import layer, scoring_head
+from grpokern._score import scoring_head
 from models import tiny_model
+from passes import layer_calls
 from trainers import assert_same, complete_with, flat, make_trainer, peft, recorded_rollouts, replay, train
 
 SETTINGS = {"cast_lm_head_to_fp32": True, "max_steps": 1, "gradient_accumulation_steps": 2, "beta": 0.1}
@@ -22,15 +23,15 @@ def trainer_of(folder, target, tied, dtype, **settings):
 
 
 def train_patched(trainer):
-    """The run and its rollouts, having checked that the engine, the lean layers and the fused head did the work."""
+    """The run and its rollouts, having checked that the engine, the training pass and the fused head did the work."""
     with (
         recorded_rollouts() as rollouts,
         mock.patch.object(scoring_head, "linear_head", wraps=scoring_head.linear_head) as fused,
-        mock.patch.object(layer, "_forward", wraps=layer._forward) as lean,
+        layer_calls() as calls,
     ):
         run = train(grpokern.patch(trainer, strict=True))
     assert len(rollouts) == 1 and {with_gradients for _, with_gradients in run.passes} == {True, False}
-    assert fused.call_count == len(run.passes) and lean.call_count >= 2 * len(run.passes)
+    assert fused.call_count == len(run.passes) and calls["forward"] >= 2 * len(run.passes)
     return run, rollouts
 
 

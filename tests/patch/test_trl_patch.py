@@ -13,9 +13,9 @@ from scipy.stats import chisquare
 from transformers import AutoModelForCausalLM, GPT2Config, Trainer, TrainerCallback, TrainingArguments
 
 import grpokern
-from grpokern._score import layer
 from hub import hub, kernelized, on_a_gpu  # noqa: F401
 from models import VOCAB, hf_logprobs, tiny_model
+from passes import layer_calls
 from trainers import (
     EOS,
     assert_same,
@@ -72,11 +72,11 @@ def test_a_model_with_hub_kernels_trains_on_the_fast_path(tmp_path, backend, rol
         return made
 
     patched = grpokern.patch(trainer(), strict=True)
-    with mock.patch.object(layer, "_forward", wraps=layer._forward) as lean:
+    with layer_calls() as calls:
         ours = train(patched)
     assert {"RMSNorm", "rotary_pos_emb"} <= kernelized(patched.model)
     assert len(rollouts) == 2 and prompts_per_update(ours) == [1] * 8
-    assert lean.call_count >= 2 * len(ours.passes)
+    assert calls["forward"] >= 2 * len(ours.passes)
     if backend.device.type == "cpu":
         assert_same_gradients(ours, train(replay(trainer(), rollouts)))
     else:

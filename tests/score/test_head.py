@@ -3,6 +3,7 @@ import torch
 
 import _grpokern
 from grpokern._base.device import queue_on
+from grpokern._score import chunks
 from grpokern._score import head as _head
 
 
@@ -23,7 +24,7 @@ def relative_error(actual, expected):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(_head, "_CHUNK_LOGITS", {"cpu": 7 * 211, "cuda": 7 * 211})
+    monkeypatch.setattr(chunks, "LOGITS", {"cpu": 7 * 211, "cuda": 7 * 211})
 
 
 def run_kernels(logits, targets, d_logprob, d_entropy, temperature, dtype):
@@ -113,7 +114,7 @@ def test_the_likeliest_token_is_certain_at_a_tiny_temperature(backend):
 
 def test_weight_gradient_is_summed_in_fp32(backend, monkeypatch):
     """600 equal terms: a bf16 sum stops growing at 256."""
-    monkeypatch.setattr(_head, "_CHUNK_LOGITS", {"cpu": 1, "cuda": 1})
+    monkeypatch.setattr(chunks, "LOGITS", {"cpu": 1, "cuda": 1})
     hidden = torch.ones(600, 8, device=backend.device, dtype=torch.bfloat16)
     weight = torch.zeros(8, 8, device=backend.device, dtype=torch.bfloat16, requires_grad=True)
     targets = torch.zeros(600, dtype=torch.int64, device=backend.device)
@@ -178,12 +179,12 @@ def test_no_rows_give_a_zero_gradient(backend):
 def test_opcheck(backend, plain):
     hidden, weight, bias, targets = inputs(backend, 5, 211)
     others = (0, None) if plain else (2, targets.repeat(3, 1).T)
-    arguments = hidden, weight, None if plain else bias, targets, *others, 1.25, backend.dtype
+    arguments = hidden, weight, None if plain else bias, targets, *others, plain, 1.25, backend.dtype
     assert set(torch.library.opcheck(_head._forward, arguments).values()) == {"SUCCESS"}
     with torch.no_grad():
         _, entropy, lse, *more = _head._forward(*arguments)
     tensors = [None if x is None else x.detach() for x in arguments[:3]]
-    per_row = targets, entropy, lse, lse.clone(), None, *(more[::-1] or (None, None))
+    per_row = targets, entropy, lse, lse.clone(), None, *((None, None) if plain else more[::-1])
     arguments = *tensors, [True, True, not plain], *per_row, 1.25, backend.dtype
     assert set(torch.library.opcheck(_head._backward, arguments).values()) == {"SUCCESS"}
 

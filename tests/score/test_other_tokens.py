@@ -11,7 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.utils.rnn import pad_sequence
 
 import grpokern
-from grpokern._score import head
+from grpokern._score import chunks
 from models import VOCAB, tiny_model
 
 PROMPTS = [[5, 6, 7], [9], [5, 6, 7], [5, 6, 7], [9], [5, 6, 7]]
@@ -22,7 +22,7 @@ TOP_K, TEMPERATURE = 3, 0.8
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(head, "_CHUNK_LOGITS", {"cpu": 8 * VOCAB, "cuda": 8 * VOCAB})
+    monkeypatch.setattr(chunks, "LOGITS", {"cpu": 8 * VOCAB, "cuda": 8 * VOCAB})
 
 
 def some_candidates():

@@ -1,13 +1,10 @@
 """fp32 weights computed in 16 bits: a rollout rounds what autocast rounds, and nothing else."""
 
-import copy
-
 import pytest
 import torch
 
 import grpokern
-from grpokern._models.update import compile_layers
-from models import assert_follows, random_prompts, tiny_model
+from models import assert_follows, tiny_model
 
 
 @pytest.fixture
@@ -61,27 +58,3 @@ def test_fp32_weights_follow_hf(half, tied):
     embedding = model.model.embed_tokens.weight
     embedding.data = embedding.data.T.contiguous().T  # so that it is staged, when tied in both dtypes
     assert_follows(model, rollout(model, half.dtype), dtype=half.dtype)
-
-
-@pytest.mark.parametrize("backend", ["cuda-bf16"], indirect=True)
-@pytest.mark.parametrize("family", ["qwen2", "granitemoehybrid"])
-def test_compiled_layers_keep_the_gap_and_one_graph(backend, family):
-    model = tiny_model(family, backend._replace(dtype=torch.float32), hidden_size=896, initializer_range=0.03)
-    compiled = copy.deepcopy(model)
-    torch.compiler.reset()
-    compile_layers(compiled)
-
-    def gap_and_gradient(policy, out):
-        with torch.autocast("cuda", torch.bfloat16):
-            logprobs = grpokern.score(policy, out.prompt_ids, out.completion_ids).logprobs
-        gradients = torch.autograd.grad(logprobs.sum(), list(policy.parameters()))
-        return (logprobs - out.logprobs).abs().mean(), torch.cat([gradient.flatten() for gradient in gradients])
-
-    for stance, n in ("default", 64), ("fail_on_recompile", 4):  # either side of the compiler's size thresholds
-        out = grpokern.generate(model, random_prompts(20, 31), n=n, max_new_tokens=64, seed=0)
-        gap, gradient = gap_and_gradient(model, out)
-        with torch.compiler.set_stance(stance):
-            compiled_gap, compiled_gradient = gap_and_gradient(compiled, out)
-        if n == 64:  # a few rows are too noisy. With the compiler's own roundings, the gap triples
-            assert compiled_gap <= 1.75 * gap
-        assert (compiled_gradient - gradient).norm() <= 0.02 * gradient.norm()

@@ -6,13 +6,14 @@ from unittest import mock
 
 import pytest
 import torch
+from accelerate.utils import compile_regions
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 import grpokern
-from grpokern._score import head
-from grpokern._score import layer as _hf_layer
+from grpokern._score import chunks
 from models import FAMILIES, VOCAB, hf_logprobs, random_prompts, tiny_model
+from passes import layer_calls
 
 
 class Watcher(TorchDispatchMode):
@@ -101,7 +102,10 @@ def errors(model, rows, method, exact, exact_gradients):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_gradient_matches_the_stock_model(family):
-    assert_matches_stock(tiny_model(family), ragged(), temperature=0.8)
+    model = tiny_model(family)
+    with layer_calls() as calls:
+        assert_matches_stock(model, ragged(), temperature=0.8)
+    assert calls == dict.fromkeys(["saving", "backward"], len(model.model.layers))
 
 
 @pytest.mark.parametrize(
@@ -178,18 +182,16 @@ def test_tensors_and_arrays_are_read_as_ids():
         torch.testing.assert_close(logprobs.flatten(), expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("case", ["one has no bias", "one is frozen", "one matrix twice", "too wide to join"])
-def test_q_k_and_v_that_differ(case, monkeypatch):
+@pytest.mark.parametrize("case", ["one has no bias", "one is frozen", "one matrix twice"])
+def test_q_k_and_v_that_differ(case):
     model = tiny_model("qwen2")
     attention = model.model.layers[1].self_attn
     if case == "one has no bias":
         attention.k_proj.bias = None
     elif case == "one is frozen":
         attention.k_proj.requires_grad_(False)
-    elif case == "one matrix twice":
-        attention.v_proj.weight = attention.k_proj.weight
     else:
-        monkeypatch.setattr(_hf_layer, "_MOST_JOINED", 0)
+        attention.v_proj.weight = attention.k_proj.weight
     assert_matches_stock(model, ragged())
 
 
@@ -199,8 +201,7 @@ def test_a_checkpointed_pass_may_be_watched_in_forward_alone():
     model.gradient_checkpointing_enable({"use_reentrant": False})
     with Watcher() as watcher:
         loss = loss_of(ours(model, *rows))
-    for op in torch.ops.grpokern.rotate, torch.ops.grpokern.dualkv_forward:
-        assert watcher.ops.count(op.default) == len(model.model.layers)
+    assert torch.ops.grpokern.head_forward.default in watcher.ops
     assert_same_gradients(gradients(model, loss), expected)
 
 
@@ -222,7 +223,7 @@ def test_head_with_a_bias():
 )
 def test_peft(options, monkeypatch):
     peft = pytest.importorskip("peft")
-    monkeypatch.setattr(head, "_CHUNK_LOGITS", {"cpu": 100 * VOCAB})
+    monkeypatch.setattr(chunks, "LOGITS", {"cpu": 100 * VOCAB})
     config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **options)
     model, rows = peft.get_peft_model(tiny_model("llama"), config), ragged()
     assert_matches_stock(model, rows)
@@ -241,19 +242,39 @@ def test_checkpointing_with_several_forwards_before_one_backward(reentrant, impl
     assert_same_gradients(gradients(model, loss), expected)
 
 
+def hook_layers(model):
+    """So that their own modules run."""
+    for layer in model.model.layers:
+        layer.mlp.register_forward_hook(lambda *_: None)
+    return model
+
+
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_compiled_layers_serve_every_length(checkpointing):
-    model = tiny_model("qwen2").train()
+def test_compiled_layers_on_their_own_modules_serve_every_length(checkpointing):
+    model = hook_layers(tiny_model("qwen2", num_hidden_layers=1).train())
     if checkpointing:
         model.gradient_checkpointing_enable()
     for layer in model.model.layers:
-        layer.compile(backend="aot_eager", dynamic=True, fullgraph=True)
-    assert_compiles_once(model, tiny_model("qwen2"))
-
-
-def test_compiled_model():
-    model = torch.compile(tiny_model("qwen2", num_hidden_layers=1), backend="aot_eager", dynamic=True, fullgraph=True)
+        layer.compile(backend="aot_eager", dynamic=True, fullgraph=not checkpointing)  # nor can a stock call
     assert_compiles_once(model, tiny_model("qwen2", num_hidden_layers=1))
+
+
+def test_a_compiled_forward_runs_on_the_models_own_modules():
+    model = tiny_model("qwen2", num_hidden_layers=1)
+    model.forward = torch.compile(model.forward, backend="aot_eager", dynamic=True, fullgraph=True)
+    assert_compiles_once(model, tiny_model("qwen2", num_hidden_layers=1))
+
+
+@pytest.mark.parametrize("how", ["layers", "in place", "wrapped", "regions"])
+def test_the_pass_takes_the_place_of_compiled_code(how):
+    model, options = tiny_model("qwen2"), {"backend": lambda *_: pytest.fail("it compiled"), "fullgraph": True}
+    for module in {"layers": model.model.layers, "in place": [model]}.get(how, []):
+        module.compile(**options)
+    if how in ("wrapped", "regions"):
+        model = (torch.compile if how == "wrapped" else compile_regions)(model, **options)
+    with layer_calls() as calls:
+        assert_matches_stock(model, ragged(), stock_model=tiny_model("qwen2"))
+    assert calls == {"saving": 2, "backward": 2}
 
 
 @pytest.mark.parametrize("find_unused", [False, True])
@@ -458,9 +479,9 @@ def test_generate_works_while_another_thread_scores():
 def test_checkpointed_layers_run_twice_in_score_and_in_later_calls(family):
     model = tiny_model(family).train()
     model.gradient_checkpointing_enable()
-    with mock.patch.object(_hf_layer, "_forward", wraps=_hf_layer._forward) as lean:
+    with layer_calls() as made:
         grpokern.score(model, [[1, 2]], [[3, 4]]).logprobs.sum().backward()
-    assert lean.call_count == 2 * len(model.model.layers)
+    assert made == dict.fromkeys(["forward", "recomputing"], len(model.model.layers))
 
     calls = []
     model.model.layers[0].self_attn.q_proj.register_forward_hook(lambda *_: calls.append(1))

@@ -6,7 +6,6 @@ import sys
 import warnings
 from datetime import timedelta
 from pathlib import Path
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -18,8 +17,8 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import grpokern
-from grpokern._score import attention
 from models import tiny_model
+from passes import layer_calls
 from trainers import fix_completions, make_trainer, recorded_rollouts, some_prompts, train
 
 WRAPPERS = ["ddp", "fsdp2"]
@@ -83,17 +82,16 @@ def sampled(folder, wrapper, name):
 
 
 def checkpointed(folder, name):
-    """With Accelerate's `fsdp_activation_checkpointing`. Also counts the layers' passes, by their attention."""
+    """With Accelerate's `fsdp_activation_checkpointing`. Also counts the calls of the training pass."""
     settings = SAMPLED[name] | {"gradient_checkpointing": False}
     trainer = grpokern.patch(wrapped_trainer(folder, "fsdp2", checkpointed=True, **settings), strict=True)
-    attend = mock.Mock(wraps=attention.dualkv_attention)
-    with recorded_rollouts() as rollouts, mock.patch.object(attention, "dualkv_attention", attend):
+    with recorded_rollouts() as rollouts, layer_calls() as calls:
         run = checked_train(trainer, "fsdp2")
     assert any("CheckpointWrapper" in type(module).__name__ for module in trainer.model.modules())
     if dist.get_rank() == 0:  # alone, so that any communication would hang
         grpokern.patch(grpokern.unpatch(trainer), strict=True)
     gradients = [{k.replace("._checkpoint_wrapped_module", ""): v for k, v in step.items()} for step in run.gradients]
-    return run._replace(gradients=gradients), rollouts, attend.call_count
+    return run._replace(gradients=gradients), rollouts, calls
 
 
 def one_rank_masked(folder, wrapper, patched):

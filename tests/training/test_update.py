@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from grpokern import grpo
+from grpokern._models.decoder import describe
+from grpokern._models.trained import trained_layers
 from grpokern.training import _passes
 from models import hf_logprobs, random_prompts, tiny_model
 from runs import given_batch, given_setup
@@ -65,6 +67,7 @@ def nudge(state):
         *({"micro_batch_tokens": budget, "kl_coef": kl_coef} for budget in (1, 17, 60, 0) for kl_coef in (0, 0.3)),
         {"gradient_checkpointing": True, "kl_coef": 0.3, "micro_batch_tokens": 60},
         {"lora_rank": 2},
+        {"offload_checkpoints": True},
         {"lora_rank": 2, "gradient_checkpointing": True, "kl_coef": 0.3, "micro_batch_tokens": 60},
     ],
     ids=str,
@@ -114,6 +117,13 @@ def test_checkpointing_runs_layers_twice_and_leaves_dropout_off():
     state.model.model.layers[0].self_attn.q_proj.register_forward_hook(lambda *_: calls.append(1))
     assert accumulate(state, batch)["logprob_gap"] < 1e-4
     assert len(calls) == 2
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_offloading_reaches_the_training_pass(offload):
+    model = prepare(tiny_model("qwen2"), gradient_checkpointing=not offload, offload_checkpoints=offload).model
+    layers = trained_layers(describe(model), model.device)
+    assert [(layer.checkpoints, layer.offloads) for layer in layers] == [(True, offload)] * 2
 
 
 def test_equal_reward_groups_are_left_out(monkeypatch):

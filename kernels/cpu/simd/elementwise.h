@@ -50,12 +50,26 @@ static TARGET void narrow(void *to, const float *from, int64_t count, gk_dtype d
     }
 }
 
+INLINE vec sigmoid_of(vec x) {
+    vec small = exponential(choose(x < 0, x, -x)); /* of -|x|, which can't overflow */
+    return choose(x < 0, small, splat(1)) / (small + 1);
+}
+
 static TARGET void swiglu(float *gate, const float *up, int64_t count) {
     for (int64_t i = 0; i < count; i += LANES) {
         vec x = load_some(gate + i, count - i, 0);
-        vec small = exponential(choose(x < 0, x, -x)); /* of -|x|, which can't overflow */
-        vec sigmoid = choose(x < 0, small, splat(1)) / (small + 1);
-        store_some(gate + i, count - i, x * sigmoid * load_some(up + i, count - i, 0));
+        store_some(gate + i, count - i, x * sigmoid_of(x) * load_some(up + i, count - i, 0));
+    }
+}
+
+static TARGET void swiglu_gradient(float *gate, float *up, float *mixed, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES) {
+        const int64_t left = count - i;
+        vec x = load_some(gate + i, left, 0), y = load_some(up + i, left, 0), d = load_some(mixed + i, left, 0);
+        vec sigmoid = sigmoid_of(x), silu = x * sigmoid;
+        store_some(gate + i, left, d * y * (sigmoid + silu * (1 - sigmoid)));
+        store_some(up + i, left, d * silu);
+        store_some(mixed + i, left, silu * y);
     }
 }
 

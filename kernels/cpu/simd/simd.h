@@ -64,6 +64,8 @@ typedef struct {
     void (*narrow)(void *to, const float *from, int64_t count, gk_dtype dtype);
     /* gate = silu(gate) * up. */
     void (*swiglu)(float *gate, const float *up, int64_t count);
+    /* `mixed` comes as the gradient of that, and leaves as its value. The other two become their gradients. */
+    void (*swiglu_gradient)(float *gate, float *up, float *mixed, int64_t count);
 
     /* The largest value, or NaN if there is one. */
     float (*peak)(const float *x, int64_t count);

@@ -55,7 +55,7 @@ cudaDataType type_of(gk_dtype dtype) {
 
 } // namespace
 
-gk_status cublas_gemm(gk_context *ctx, const Gemm &g) {
+gk_status cublas_gemm(gk_context *ctx, const gk_multiply_params *p) {
     // A handle carries a stream and a workspace, so threads take turns with it.
     static std::mutex turn;
     static Library api;
@@ -72,13 +72,16 @@ gk_status cublas_gemm(gk_context *ctx, const Gemm &g) {
         GK_TRY(check_cublas(ctx, api.set_math_mode(handle, NO_REDUCED_PRECISION_REDUCTION), "cublasSetMathMode"));
     }
     GK_TRY(check_cublas(ctx, api.set_stream(handle, stream_of(ctx)), "cublasSetStream"));
-    GK_TRY(check_cublas(ctx, api.set_workspace(handle, g.workspace, CUBLAS_WORKSPACE_BYTES), "cublasSetWorkspace"));
+    GK_TRY(check_cublas(ctx, api.set_workspace(handle, p->workspace, CUBLAS_WORKSPACE_BYTES), "cublasSetWorkspace"));
 
-    const gk_event event = {nullptr, "cublas", -1, -1, 0};
-    if (ctx->observe && ctx->capturing) ctx->observe(ctx->user, &event);
-    int status = api.gemm(handle, TRANSPOSED, AS_IS, g.n, g.rows, g.k, &g.alpha, g.weight, type_of(g.dtype), g.k, g.x,
-                          type_of(g.dtype), g.k, &g.beta, g.out, type_of(g.out_dtype), g.out_stride, COMPUTE_32F,
-                          DEFAULT_ALGORITHM);
+    const gk_event event = {nullptr, "cublas", -1, -1};
+    if (is_observed(ctx)) ctx->observe(ctx->user, &event);
+    // cuBLAS is column-major, so it computes out^T = b a^T.
+    const cudaDataType type = type_of(p->dtype), out_type = p->out.wide ? CUDA_R_32F : type;
+    auto stride = [](const gk_array &array) { return static_cast<int>(array.stride); };
+    int status = api.gemm(handle, p->b_transposed ? AS_IS : TRANSPOSED, p->a_transposed ? TRANSPOSED : AS_IS, p->n,
+                          p->m, p->k, &p->alpha, p->b.data, type, stride(p->b), p->a.data, type, stride(p->a), &p->beta,
+                          p->out.data, out_type, stride(p->out), COMPUTE_32F, DEFAULT_ALGORITHM);
     return check_cublas(ctx, status, "cublasGemmEx");
 }
 

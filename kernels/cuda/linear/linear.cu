@@ -50,12 +50,24 @@ template <typename T, typename Out> gk_status side_by_side(gk_context *ctx, Out 
     const float beta = adds ? 1 : BETA;
     for (int i = 0; i < p.count; out += p.matrices[i++].n) {
         const gk_matrix &m = p.matrices[i];
-        Gemm gemm = {out,    p.low, m.adapter, p.scratch,           p.rows,   m.n,
-                     p.rank, width, p.dtype,   gk_output_dtype(&p), 1 / beta, adds || biased ? 1.0F : 0.0F};
-        if (p.rank > 0) GK_TRY(cublas_gemm(ctx, gemm)); // the small term first, while rounding still keeps it
-        gemm.x = p.x, gemm.weight = m.weight, gemm.k = p.k, gemm.alpha = 1;
-        gemm.beta = adds || biased || p.rank > 0 ? beta : 0;
-        GK_TRY(cublas_gemm(ctx, gemm));
+        auto add = [&](const void *x, const void *weight, int k, float alpha, float kept) {
+            const gk_multiply_params gemm = {{out, width, std::is_same_v<Out, float>},
+                                             {const_cast<void *>(x), k},
+                                             {const_cast<void *>(weight), k},
+                                             p.scratch,
+                                             p.rows,
+                                             m.n,
+                                             k,
+                                             alpha,
+                                             kept,
+                                             false,
+                                             false,
+                                             p.dtype};
+            return cublas_gemm(ctx, &gemm);
+        };
+        // The small term first, while rounding still keeps it.
+        if (p.rank > 0) GK_TRY(add(p.low, m.adapter, p.rank, 1 / beta, adds || biased ? 1 : 0));
+        GK_TRY(add(p.x, m.weight, p.k, 1, adds || biased || p.rank > 0 ? beta : 0));
     }
     return GK_OK;
 }

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from grpokern._libraries.torch import children, member, unwrap
+from grpokern._libraries.torch import children, defined_in, unwrap
 
 
 class LoraTerm(NamedTuple):
@@ -12,10 +12,12 @@ class LoraTerm(NamedTuple):
     b: Any
     scale: float
     variant: object  # None, or such as DoRA's, which computes something else
+    dropout: Any  # the module that x goes through first
 
 
 def _is(module: Any, source: str, name: str) -> bool:
-    return (type(module).__module__, type(module).__name__) == (source, name)
+    kind = type(module)
+    return kind.__name__ == name and kind.__module__ == source
 
 
 def base_model(model: Any) -> Any:
@@ -45,14 +47,27 @@ def is_lora_linear(module: Any) -> bool:
     return _is(module, "peft.tuners.lora.layer", "Linear")
 
 
+def is_lora_stock(module: Any) -> bool:
+    return defined_in(type(module).forward) == type(module).__module__
+
+
+def will_unmerge(module: Any) -> bool:
+    """Whether a call of this LoRA layer would first write to its weight."""
+    return bool(module.merged_adapters and module.disable_adapters)
+
+
 def lora_terms(module: Any) -> tuple[Any, list[LoraTerm]]:
     """A LoRA layer's base layer, and what is added to that."""
-    firsts, seconds = children(member(module, "lora_A")), children(member(module, "lora_B"))
+    parts = children(module)
+    firsts, seconds, dropouts = children(parts["lora_A"]), children(parts["lora_B"]), children(parts["lora_dropout"])
     # PEFT would unmerge a disabled layer. We never write to the model, so we subtract instead.
     if module.disable_adapters:
         sign, names = -1, module.merged_adapters
     else:
         sign, names = 1, [] if module.merged else [key for key in module.active_adapters if key in firsts]
     variants = module.lora_variant
-    terms = [LoraTerm(firsts[key], seconds[key], sign * module.scaling[key], variants.get(key)) for key in names]
-    return member(module, "base_layer"), terms
+    terms = [
+        LoraTerm(firsts[key], seconds[key], sign * module.scaling[key], variants.get(key), dropouts[key])
+        for key in names
+    ]
+    return parts["base_layer"], terms

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 FSDP2 = "torch.distributed.fsdp._fully_shard"  # where its hooks and wrappers are defined
 FSDP1_MARK = "_fsdp_flattened"  # on its parameters
 _CHECKPOINTING = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
+COMPILED_CALL = "_compiled_call_impl"  # where `module.compile()` leaves what runs in place of a call
 
 below_autograd = torch._C._AutoDispatchBelowAutograd  # a `with` in which ops record no gradient
 
@@ -74,11 +75,12 @@ def optional_member(module: Any, name: str) -> Any:
 
 def member(module: Any, name: str) -> Any:
     """A parameter or submodule, as `getattr` gives it. That is slow, as it finds them only after an AttributeError."""
-    if name not in module.__dict__:
-        if name in module._parameters:
-            return module._parameters[name]
-        if name in module._modules:
-            return module._modules[name]
+    own = module.__dict__
+    if name not in own:
+        if name in (parameters := own["_parameters"]):
+            return parameters[name]
+        if name in (modules := own["_modules"]):
+            return modules[name]
     return getattr(module, name)
 
 
@@ -115,6 +117,17 @@ def is_copy_of(module: nn.Module, other: object) -> bool:
 def compiled_module(module: nn.Module) -> Any:
     """What `torch.compile` has wrapped in `module`, or None."""
     return module._modules.get("_orig_mod")
+
+
+def is_compiled(function: Any) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
+def checkpointed_module(module: nn.Module) -> Any:
+    """What `module` wraps, if it is torch's CheckpointWrapper. Otherwise None."""
+    forward = type(module).forward
+    wraps = forward.__module__ == _CHECKPOINTING and forward.__qualname__ == "CheckpointWrapper.forward"
+    return module._checkpoint_wrapped_module if wraps else None
 
 
 def unwrap_whole(module: Any) -> Any:

@@ -1,10 +1,10 @@
 """transformers' internals."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 _INERT_HOOKS = ("make_inputs_require_grads", "make_inputs_require_grad", "output_capturing_hook")
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # a layer's, given a partial of its call and the hidden states
 REGISTRY = "ALL_ATTENTION_FUNCTIONS"  # the global in which a family's source file looks up its attention function
 
 
@@ -30,6 +30,11 @@ def share_registrations(registry: Any, stock: Any) -> None:
     registry._local_mapping = stock._local_mapping
 
 
-def set_layer_forward(kind: Any, forward: Callable[..., Any]) -> None:
-    kind.forward = forward
-    kind.__init_subclass__()  # newer releases checkpoint in a wrapper of forward, which must be outermost
+def offloads_checkpoints(layer: Any) -> bool:
+    """Whether checkpointing was switched on with `offload=True`, which leaves no mark but a function of its own.
+
+    TRL switches it on again after each rollout, and then hands that setting over among the function's keywords.
+    """
+    partial = vars(layer).get(CHECKPOINT_FUNCTION)
+    name = getattr(getattr(partial, "func", None), "__qualname__", "")
+    return name.endswith("enable.<locals>.checkpoint_func") or bool(getattr(partial, "keywords", {}).get("offload"))

@@ -22,7 +22,7 @@ from grpokern._libraries.torch import (
     unwrap,
 )
 from grpokern._libraries.transformers import is_inert_hook, is_neftune_hook
-from grpokern._models.description import Description, Layer
+from grpokern._models.description import Description
 from grpokern._models.sharding import is_sharding_hook
 
 NOISE = "model: NEFTune (neftune_noise_alpha) adds noise to its embeddings in training mode, which is not supported"
@@ -48,9 +48,8 @@ def check_unmodified(model: Description) -> None:
             check_class(model, module, prefix + kind)
         for norm in layer.norms:
             check_class(model, norm.module, f"{prefix}RMSNorm", active_module)
-        activation = layer.mlp.activation
-        if activation is not silu and not (isinstance(activation, nn.Module) and type(unwrap(activation)) is nn.SiLU):
-            check_class(model, activation, "SiLUActivation")
+        if not is_silu(layer.mlp.activation):
+            check_class(model, layer.mlp.activation, "SiLUActivation")
 
 
 def check_class(model: Description, module: Any, expected: str, inside: Any = unwrap) -> None:
@@ -69,25 +68,24 @@ def own_class(module: Any, name: str) -> type:
     return kind.__bases__[-1] if kind.__name__ == f"FSDP{name}" else kind
 
 
-def is_plain(layer: Layer, prefix: str) -> bool:
-    """Whether its own code is transformers', with no wrapper or hook that must run. Projections may be anything."""
-    return (
-        all(_is_stock(module, prefix + kind) for kind, module in layer.containers.items())
-        and type(layer.module).__name__ == f"{prefix}DecoderLayer"
-        and "forward" not in vars(layer.module)
-        and all(_is_stock(norm.module, f"{prefix}RMSNorm") for norm in layer.norms)
-        and not any(map(_is_hooked, not_bare(all_modules(layer.module)[1:], FUNCTIONS)))
-    )
-
-
-def _is_stock(module: Any, name: str) -> bool:
+def is_stock(module: Any, name: str) -> bool:
+    """Whether its `forward` is that of the library's class of this name."""
     forward: Any = getattr(type(module), "forward", None)
     return getattr(forward, "__qualname__", "") == f"{name}.forward" and forward.__module__.startswith(_LIBRARIES)
 
 
-def _is_hooked(module: Any) -> bool:
-    # Accelerate's hook may move a part's inputs to another device.
-    return bool(alteration(module) or has_backward_hooks(module) or accelerate.has_hook(module))
+def is_silu(activation: Any) -> bool:
+    inner = unwrap(activation) if isinstance(activation, nn.Module) else activation
+    return activation is silu or is_stock(inner, "SiLU") or is_stock(inner, "SiLUActivation")
+
+
+def why_it_must_run(module: nn.Module) -> str | None:
+    """As `alteration`, for a pass that has a backward and gathers no weights."""
+    if has_backward_hooks(module):
+        return "{} has a backward hook"
+    if accelerate.has_hook(module):  # it may move the part's inputs to another device
+        return "{} has a hook of Accelerate's"
+    return "{} is sharded by itself" if any(map(is_sharding_hook, forward_hooks(module))) else alteration(module)
 
 
 def alteration(module: nn.Module) -> str | None:

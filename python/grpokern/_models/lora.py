@@ -45,7 +45,7 @@ def split_linear(model: Description, module: Any) -> Split:
 def _split_lora(model: Description, module: Any) -> Split:
     base, terms = lora_terms(module)
     weight, bias, adapters = split_linear(model, base)
-    for a, b, scale, variant in terms:
+    for a, b, scale, variant, _ in terms:
         if variant is not None:
             name, kind = model.name_of(module), type(variant).__name__
             raise UnsupportedError(f"model: {name} uses {kind}, and only plain LoRA is supported")

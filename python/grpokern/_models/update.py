@@ -6,25 +6,26 @@ from typing import Any
 import torch
 from torch import nn
 
+from grpokern._libraries.transformers import offloads_checkpoints
 from grpokern._models.decoder import describe
 from grpokern._models.description import Layer
 
 _HEAD_BYTES = 512 << 20  # a chunk of logits
 
 
-def checkpoint_layers(model: Any) -> None:
+def checkpoint_layers(model: Any, *, offload: bool) -> None:
     """Of a model in evaluation mode, which it stays in."""
     described = describe(model)
     decoder = described.decoder
     enable = getattr(decoder, "activation_checkpointing_enable", decoder.gradient_checkpointing_enable)  # renamed
-    enable({"use_reentrant": False, "preserve_rng_state": False})
+    enable({"use_reentrant": False, "preserve_rng_state": False}, offload=offload)
     decoder.disable_input_require_grads()  # only the reentrant kind needs that
     for layer in described.layers:
         layer.module.training = True  # HF checkpoints no other layer. Its parts stay in evaluation mode
 
 
 def compile_layers(model: Any) -> None:
-    """The layers share one compiled graph, which serves every length."""
+    """For those that run on their own modules. They share one compiled graph, which serves every length."""
     options: dict[str, Any] = {
         "emulate_precision_casts": True,  # round where eager layers and a rollout do
         "triton.mix_order_reduction": False,  # it would compile again when a pass crosses a size threshold
@@ -46,17 +47,18 @@ def pass_bytes(model: Any) -> tuple[int, int]:
     """The bytes that a pass on a GPU adds whatever its size, and for each of its tokens."""
     described = describe(model)
     saved = [_saved_bytes(layer, described.width) for layer in described.layers]
-    checkpointed = described.layers[0].module.gradient_checkpointing
-    kept = len(saved) * 4 * described.width + max(saved) if checkpointed else sum(saved)
+    first = described.layers[0].module
+    inputs = 2 if offloads_checkpoints(first) else len(saved)
+    kept = inputs * 4 * described.width + max(saved) if first.gradient_checkpointing else sum(saved)
     token_bytes = kept + max(saved)  # and as much again for the layer that backward is in
 
     trained = sum(parameter.numel() for parameter in described.decoder.parameters() if parameter.requires_grad)
-    # A gradient and autocast's copy of each. The head has no such copy, but a second gradient until that is summed.
+    # A gradient and a 16-bit copy of each. The head has no such copy, but a second gradient until that is summed.
     return 6 * trained + 2 * described.vocab * described.width + _HEAD_BYTES, token_bytes
 
 
 def _saved_bytes(layer: Layer, width: int) -> int:
-    """For a token: the norms' fp32 inputs and 16-bit outputs; q, k, v and attention's output; the MLP's four."""
+    """For a token: two fp32 residuals; q, k, v, attention's output and any normed q and k; the MLP's three."""
     q, k, _ = layer.attention.block.inputs
-    heads = (8 if layer.attention.q_norm else 4) * (q.outputs + k.outputs)
-    return 12 * width + heads + 8 * layer.mlp.block.inputs[0].outputs
+    heads = (6 if layer.attention.q_norm else 4) * (q.outputs + k.outputs)
+    return 8 * width + heads + 6 * layer.mlp.block.inputs[0].outputs

@@ -1,4 +1,4 @@
-"""Routes a Hugging Face model's attention to DualKV, for calls that carry a layout.
+"""Routes the attention of layers that run on their own modules to DualKV, for calls that carry a layout.
 
 The choice travels with the call as a keyword, and neither the model nor its config is changed. Gradient
 checkpointing replays a layer with its keywords, so backward takes the path that forward took, whatever
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import AttentionInterface
 
 from _grpokern import UnsupportedError
@@ -19,8 +19,8 @@ from grpokern._models.description import Description
 from grpokern.ops._dualkv import Layout, dualkv_attention
 
 
-def check_dtype(v: Tensor) -> None:
-    if v.is_cuda and v.dtype == torch.float32:
+def check_dtype(device: torch.device, dtype: torch.dtype) -> None:
+    if device.type == "cuda" and dtype == torch.float32:
         raise UnsupportedError(
             "model: its weights are float32, and attention on a GPU takes bfloat16 or float16. "
             'Call score() under torch.autocast("cuda", torch.bfloat16)'
@@ -43,7 +43,8 @@ class _Router(AttentionInterface):
                 return configured(module, *args, **kwargs)
             # From [1, heads, tokens, head_dim]. squeeze, unlike indexing, has a backward that copies nothing.
             q, k, v = (x.squeeze(0).transpose(0, 1) for x in args[:3])
-            check_dtype(v)
+            q, k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v))  # as from a sparse weight
+            check_dtype(v.device, v.dtype)
             return dualkv_attention(q, k, v, grpokern_layout, scale=kwargs.get("scaling")).unsqueeze(0), None
 
         return attention
@@ -59,12 +60,8 @@ def attention_sources(model: Description) -> list[dict[str, Any]]:
     return sources
 
 
-def packed_call(model: Description, layout: Layout) -> dict[str, Any]:
-    """The keywords that make a forward pass of `model` attend by `layout`."""
+def route_attention(model: Description) -> None:
+    """From now on, its attention modules follow the keyword `grpokern_layout`."""
     for source in attention_sources(model):
         if not isinstance(registry := source[REGISTRY], _Router):
             source[REGISTRY] = _Router(registry)
-    # A 4D mask is passed on as it is, so no [T, T] mask is built. This one fits no attention scores: a
-    # layer that missed the router fails, where it would otherwise let completions see each other.
-    mask = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=model.decoder.device)
-    return {"grpokern_layout": layout, "attention_mask": mask}

@@ -3,6 +3,8 @@
 Forward keeps only each row's log-sum-exp and entropy. With those, backward can compute the logits again a slice
 of the vocabulary at a time, so it neither copies the whole weight nor rewrites its whole gradient for each chunk.
 
+If the weight is frozen, forward also finds each log-prob's gradient, its slope, and backward only scales that.
+
 The plain case scores one target a row. With `Others`, a row also gives the log-probs of more tokens.
 """
 
@@ -17,11 +19,10 @@ from torch.utils.checkpoint import checkpoint
 
 import _grpokern
 from grpokern._base.device import queue_on
+from grpokern._score import chunks, fused_head
+from grpokern._score.parameters import readable
 
-# Logits in a chunk of the forward pass. On a GPU that is 512 MiB: 883 rows of a 152k vocabulary.
-_CHUNK_LOGITS = {"cuda": 1 << 27, "cpu": 1 << 25}
 _SPARE_COLUMNS = 8  # at least one is needed, and 8 keep 16-bit rows aligned
-_TILE_ROWS = 128  # chunks are whole tiles of a matrix product where they can be
 
 
 class Others(NamedTuple):
@@ -29,13 +30,6 @@ class Others(NamedTuple):
 
     top_k: int
     candidates: Tensor | None  # ids [rows, k]
-
-
-def _chunks(rows: int, vocab: int, device: torch.device) -> list[slice]:
-    most = max(1, _CHUNK_LOGITS[device.type] // vocab)
-    even = math.ceil(rows / math.ceil(rows / most)) if rows else 1
-    size = min(most, math.ceil(even / _TILE_ROWS) * _TILE_ROWS)
-    return [slice(start, start + size) for start in range(0, rows, size)]
 
 
 def _product(a: Tensor, b: Tensor, add_to: Tensor | None = None) -> Tensor:
@@ -46,7 +40,7 @@ def _product(a: Tensor, b: Tensor, add_to: Tensor | None = None) -> Tensor:
 
 def _factor(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     # torch has no CPU product with 16-bit factors and an fp32 result.
-    return tensor.detach().to(dtype if tensor.is_cuda else torch.float32)
+    return readable(tensor.detach().to(dtype if tensor.is_cuda else torch.float32))
 
 
 def _weight_factor(weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -66,6 +60,7 @@ def _empty_outputs(
     _targets: Tensor,
     top_k: int,
     candidates: Tensor | None,
+    sloped: bool,
     *_: object,
 ) -> list[Tensor]:
     rows = hidden.shape[0]
@@ -73,6 +68,8 @@ def _empty_outputs(
     if top_k or candidates is not None:
         count = top_k + (0 if candidates is None else candidates.shape[1])
         outputs += [hidden.new_empty(rows, count, dtype=dtype) for dtype in (torch.float32, torch.int64)]
+    elif sloped:
+        outputs.append(hidden.new_empty(hidden.shape, dtype=torch.float32))
     return outputs
 
 
@@ -96,21 +93,36 @@ def _forward(
     targets: Tensor,
     top_k: int,
     candidates: Tensor | None,
+    sloped: bool,
     inv_temperature: float,
     dtype: torch.dtype,
 ) -> list[Tensor]:
-    """Each row's log-prob, entropy and log-sum-exp. Then, unless the case is plain, the others' log-probs and ids."""
-    logprob, entropy, lse, *others = outputs = _empty_outputs(hidden, weight, bias, targets, top_k, candidates)
+    """Each row's log-prob, entropy and log-sum-exp. Then the others' log-probs and ids, or if plain and `sloped`,
+    the slopes, times SLOPE_SCALE * temperature."""
+    outputs = _empty_outputs(hidden, weight, bias, targets, top_k, candidates, sloped)
+    logprob, entropy, lse, *more = outputs
+    others, slopes = (more, None) if len(more) != 1 else ([], more[0])
     x, w = _factor(hidden, dtype), _weight_factor(weight, dtype)
     targets = targets.contiguous()
     with queue_on(x.device) as queue, torch.autocast(x.device.type, enabled=False):
-        for at in _chunks(len(x), len(w), x.device):
+        if not others and bias is None and fused_head.can_fuse(x, w):
+            fused_head.forward(outputs, x, w, targets, inv_temperature)
+            return outputs
+        for at in chunks.of_rows(len(x), len(w) if slopes is None else len(w) * 3 // 2, x.device):
             logits = _logits(x[at], w, bias)
             _grpokern.logprob_forward(logprob[at], entropy[at], lse[at], logits, targets[at], inv_temperature, queue)
             if others:
                 ids = _other_ids(logits, top_k, None if candidates is None else candidates[at])
                 best = ids[:, 0].contiguous() if top_k else logits.argmax(1)
                 others[0][at], others[1][at] = _logprobs_of(ids, logits, best, inv_temperature, queue), ids
+            if slopes is not None:
+                d_logits = logits if x.dtype == torch.float32 else torch.empty_like(logits, dtype=x.dtype)
+                unit = torch.full_like(lse[at], chunks.SLOPE_SCALE / inv_temperature)
+                _grpokern.logprob_backward(
+                    d_logits, unit, None, None, lse[at], logits, targets[at], inv_temperature, queue
+                )
+                slopes[at] = _product(d_logits, w)
+                del d_logits
             del logits  # or two chunks would be alive at once
     return outputs
 
@@ -138,10 +150,6 @@ def _backward(
 ) -> list[Tensor]:
     """The gradients of those of `hidden`, `weight` and `bias` that are `needed`. Plain if `d_others` is None."""
     inputs = hidden, weight, bias
-    d_hidden, d_weight, d_bias = sums = [
-        x.new_zeros(x.shape, dtype=torch.float32) if need and x is not None else None
-        for x, need in zip(inputs, needed, strict=True)
-    ]
     x = _factor(hidden, dtype)
     d_logprob = d_logprob.masked_fill((targets < 0) | (targets >= len(weight)), torch.nan)
     hits = None
@@ -152,9 +160,18 @@ def _backward(
         hits = torch.cat([targets[:, None], other_ids], 1), d_all * inv_temperature
         d_logprob, targets = d_all.sum(1), torch.full_like(targets, -1)
     per_row = [None if t is None else t.detach().contiguous() for t in (d_logprob, d_entropy, entropy, lse)]
+    if hits is None and bias is None and fused_head.can_fuse(x, weight):
+        with torch.autocast(x.device.type, enabled=False):
+            found = fused_head.backward(x, weight, needed, targets.contiguous(), per_row, inv_temperature)
+        return [d.to(like.dtype) for d, like in zip(found, (hidden, weight), strict=True) if d is not None]
+
+    d_hidden, d_weight, d_bias = sums = [
+        x.new_zeros(x.shape, dtype=torch.float32) if need and x is not None else None
+        for x, need in zip(inputs, needed, strict=True)
+    ]
     # Squarish tiles of half a chunk at most, since their gradient and the weight's exist beside them.
-    width = max(1, math.isqrt(_CHUNK_LOGITS[x.device.type]) // _TILE_ROWS) * _TILE_ROWS - _SPARE_COLUMNS
-    row_chunks = _chunks(len(x), 2 * (min(width, len(weight)) + _SPARE_COLUMNS), x.device)
+    width = max(1, math.isqrt(chunks.LOGITS[x.device.type]) // chunks.TILE_ROWS) * chunks.TILE_ROWS - _SPARE_COLUMNS
+    row_chunks = chunks.of_rows(len(x), 2 * (min(width, len(weight)) + _SPARE_COLUMNS), x.device)
     with queue_on(x.device) as queue, torch.autocast(x.device.type, enabled=False):
         for start in range(0, len(weight), width):
             words = slice(start, start + width)
@@ -193,21 +210,26 @@ def _empty_gradients(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    *tensors, _, _, ctx.inv_temperature, ctx.dtype = inputs
-    _, entropy, lse, *others = output
+    *tensors, _, _, _, ctx.inv_temperature, ctx.dtype = inputs
+    _, entropy, lse, *more = output
+    other_ids, slopes = more[1] if len(more) == 2 else None, more[0] if len(more) == 1 else None
     # A copy, so that the caller may change the entropy in place.
-    ctx.save_for_backward(*tensors, entropy.detach().clone(), lse, others[1] if others else None)
-    ctx.mark_non_differentiable(lse)
+    ctx.save_for_backward(*tensors, entropy.detach().clone(), lse, other_ids, slopes)
+    ctx.mark_non_differentiable(lse, *([] if slopes is None else [slopes]))
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, d_outputs: list[Tensor | None]) -> tuple[Tensor | None, ...]:
-    hidden, weight, bias, targets, entropy, lse, other_ids = ctx.saved_tensors
+    hidden, weight, bias, targets, entropy, lse, other_ids, slopes = ctx.saved_tensors
     needed = list(ctx.needs_input_grad[:3])
     d_logprob = torch.zeros_like(lse) if d_outputs[0] is None else d_outputs[0]
-    per_row = targets, entropy, lse, d_logprob, d_outputs[1], other_ids, None if other_ids is None else d_outputs[3]
-    gradients = _backward(hidden, weight, bias, needed, *per_row, ctx.inv_temperature, ctx.dtype)
-    return *(gradients.pop(0) if need else None for need in needed), None, None, None, None, None
+    if slopes is not None and d_outputs[1] is None and needed == [True, False, False]:
+        scales = d_logprob.masked_fill((targets < 0) | (targets >= len(weight)), torch.nan) * ctx.inv_temperature
+        gradients = [(slopes * (scales[:, None] / chunks.SLOPE_SCALE)).to(hidden.dtype)]
+    else:
+        per_row = targets, entropy, lse, d_logprob, d_outputs[1], other_ids, None if other_ids is None else d_outputs[3]
+        gradients = _backward(hidden, weight, bias, needed, *per_row, ctx.inv_temperature, ctx.dtype)
+    return *(gradients.pop(0) if need else None for need in needed), *[None] * 6
 
 
 _forward.register_fake(_empty_outputs)
@@ -234,8 +256,11 @@ def linear_head(
     dtype = layer_dtype if weight.dtype == torch.float32 else weight.dtype
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else dtype
     top_k, candidates = others or (0, None)
-    logprob, entropy, _, *more = _forward(hidden, weight, bias, targets, top_k, candidates, 1 / temperature, dtype)
-    return (logprob, entropy, more[0], more[1][:, :top_k]) if more else (logprob, entropy)
+    frozen = not (weight.requires_grad or (bias is not None and bias.requires_grad))
+    sloped = frozen and hidden.requires_grad and torch.is_grad_enabled()
+    outputs = _forward(hidden, weight, bias, targets, top_k, candidates, sloped, 1 / temperature, dtype)
+    logprob, entropy, _, *more = outputs
+    return (logprob, entropy, more[0], more[1][:, :top_k]) if len(more) == 2 else (logprob, entropy)
 
 
 def wrapped_head(
@@ -263,9 +288,9 @@ def wrapped_head(
         return logprob, entropy, log_p.gather(-1, ids), ids[:, :top_k]
 
     copies = 4  # of a chunk's logits, that autograd holds at once
-    chunks = _chunks(len(hidden), copies * vocab, hidden.device) or [slice(0)]
+    row_chunks = chunks.of_rows(len(hidden), copies * vocab, hidden.device) or [slice(0)]
     parts = [
         checkpoint(run, hidden[at], targets[at], None if candidates is None else candidates[at], use_reentrant=False)
-        for at in chunks
+        for at in row_chunks
     ]
     return tuple(torch.cat(each) for each in zip(*parts, strict=True))

@@ -1,134 +1,130 @@
-"""A decoder layer's forward pass over packed tokens, in far fewer launches than HF's.
+"""The training pass as autograd sees it: a node for each decoder layer, which is one call into C each way."""
 
-An eager update is bound by the host, mostly in HF's RMSNorm and RoPE. This does the same maths with torch's fused
-norm and our rotation, and calls any projection that is more than a matrix, so adapters act as usual. Like the rollout
-engine it keeps the residual, what is added to it, and RoPE in fp32, which narrows the gap between their log-probs.
-
-As in attention.py, the choice travels with the call as a keyword, and other calls run the stock forward.
-"""
-
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import linear, rms_norm
+from torch import Tensor
 
-from grpokern._libraries.torch import has_global_hooks, is_linear_stock
-from grpokern._libraries.transformers import set_layer_forward
-from grpokern._models.altered import is_plain
-from grpokern._models.description import Attention, Block, Description, Family, Layer, Linear, Norm
+import _grpokern
+from grpokern._base.device import queue_of
+from grpokern._libraries.torch import member
+from grpokern._models.description import Description
+from grpokern._models.trained import TrainedLayer
 from grpokern._score.attention import check_dtype
-from grpokern._score.rope import Rotation, rotated_attention, rotation_of
-from grpokern.ops._dualkv import dualkv_attention
+from grpokern._score.parameters import Parameters, empty_gradients, readable
+from grpokern._score.parking import Parking
+from grpokern.ops._dualkv import Layout, plan_for
 
-_MOST_JOINED = 1 << 22  # elements of q's matrix. Wider layers keep a GPU busy anyway, and the copy takes memory
-
-
-def lean_call(model: Description, positions: Tensor) -> dict[str, Any]:
-    """The keywords that put the layers on this path, or nothing if that would skip someone's code."""
-    family, rope = model.family, model.frame.rope
-    if has_global_hooks() or not is_linear_stock() or not all(is_plain(layer, family.prefix) for layer in model.layers):
-        return {}
-    kind = type(model.layers[0].module)
-    if not hasattr(kind.forward, "grpokern_routed"):
-        set_layer_forward(kind, _routed(kind.forward, family))
-    rotation = () if rope is None else rotation_of(rope, positions)
-    return {"grpokern_rotation": rotation, "grpokern_layers": {layer.module: layer for layer in model.layers}}
+Observer = Callable[[str | None, str | None, int, int, float, float], object]
+_observers: list[Observer] = []  # not a thread's own: backward runs on autograd's
 
 
-def _routed(stock: Callable[..., Any], family: Family) -> Callable[..., Any]:
-    describe = family.layer
-
-    @functools.wraps(stock)
-    def forward(self: Any, *args: Any, grpokern_rotation: Any = None, **kwargs: Any) -> Any:
-        if grpokern_rotation is None:
-            return stock(self, *args, **kwargs)
-        # Compiled layers can share a graph only if they reach their modules through `self`.
-        known = None if torch.compiler.is_compiling() else kwargs["grpokern_layers"].get(self)
-        return _forward(known or describe(self), args[0], grpokern_rotation, kwargs["grpokern_layout"])
-
-    vars(forward)["grpokern_routed"] = True
-    return forward
+@contextmanager
+def observed(observer: Observer) -> Iterator[None]:
+    """It hears (op, kernel, registers, local bytes, flops, bytes) for each op as it begins, then for its kernels."""
+    _observers.append(observer)
+    try:
+        yield
+    finally:
+        _observers.remove(observer)
 
 
-def _norm(norm: Norm, x: Tensor) -> Tensor:
-    return rms_norm(x.float(), x.shape[-1:], norm.module.weight.float(), norm.eps)
+class _Attention:
+    """DualKV's plans for one shape of heads, sooner than the layout would find them."""
+
+    def __init__(
+        self, layout: Layout, positions: Tensor, dtype: torch.dtype, q_heads: int, kv_heads: int, size: int
+    ) -> None:
+        self.head = positions.new_empty(size, dtype=dtype)
+        q, k = (self.head.expand(len(positions), heads, size) for heads in (q_heads, kv_heads))
+        self._shapes = layout, q, k
+        self._plans: dict[tuple[object, ...], _grpokern.DualKVPlan] = {}
+
+    def plan(self, backward: bool, queue: tuple[int, int]) -> _grpokern.DualKVPlan:
+        use = backward, backward and torch.are_deterministic_algorithms_enabled(), queue
+        if use not in self._plans:
+            self._plans[use] = plan_for(*self._shapes, *use)
+        return self._plans[use]
 
 
-def _forward(layer: Layer, hidden: Tensor, rotation: Rotation, layout: Any) -> Tensor:
-    attention, mlp, device = layer.attention, layer.mlp, hidden.device.type
-    autocast = torch.is_autocast_enabled(device)
-    dtype = torch.get_autocast_dtype(device) if autocast else attention.block.norm.module.weight.dtype
-    residual = hidden.squeeze(0).float()
+class Pass:
+    """What the layers of one `score` call share."""
 
-    q, k, v = _project(attention, _norm(attention.block.norm, residual).to(dtype))
-    check_dtype(v)
-    q = q if attention.q_norm is None else _norm(attention.q_norm, q)
-    k = k if attention.k_norm is None else _norm(attention.k_norm, k)
-    if attention.rope:
-        attended = rotated_attention(q, k, v.to(dtype), rotation, layout, attention.scale)
-    else:
-        attended = dualkv_attention(q.to(v.dtype), k.to(v.dtype), v, layout, scale=attention.scale)
-    residual = _add_output(residual, attention.block, attended.flatten(1))
+    def __init__(self, model: Description, layout: Layout, positions: Tensor) -> None:
+        self._layout, self.positions, self.device = layout, readable(positions), positions.device
+        self.parking = Parking(self.device)
+        self._rope: tuple[Tensor | None, float] = None, 1.0
+        if (rope := model.frame.rope) is not None:  # a copy, which no later change reaches
+            self._rope = rope.inv_freq.to(self.device, torch.float32, copy=True), rope.attention_scaling
+        self._seed: Tensor | None = None
+        self._attentions: dict[tuple[object, ...], _Attention] = {}
 
-    gate, up = _products(mlp.block.inputs, _norm(mlp.block.norm, residual).to(dtype))
-    return _add_output(residual, mlp.block, _activate(mlp.activation, gate) * up).unsqueeze(0)
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def run(self, layer: TrainedLayer, index: int, hidden: Tensor) -> Tensor:
+        """Returns fp32. Like a rollout, it never rounds the residual or what is added to it."""
+        kind, dtype = self.device.type, member(layer.attention.output.linear, "weight").dtype
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else dtype
+        check_dtype(self.device, dtype)
+        parameters = Parameters(layer, index, dtype, self._rope)
+        if parameters.has_dropout and self._seed is None:
+            self._seed = torch.randint(1 << 62, (1,), device=self.device)
+        if (key := (dtype, parameters.heads)) not in self._attentions:
+            self._attentions[key] = _Attention(self._layout, self.positions, dtype, *parameters.heads)
+        call = _Call(self, parameters.description, self._attentions[key], self._seed)
+        residual, tensors = readable(hidden.float()), parameters.tensors
+        if not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in (residual, *tensors)):
+            return call.run(residual, tuple(tensors))[0]
+        out: Tensor = _Layer.apply(call, layer, parameters.siblings, residual, *tensors)
+        return out
 
-
-def _products(linears: Sequence[Linear], x: Tensor) -> Sequence[Tensor]:
-    """Rows of one matrix come in order. It is called once, as in HF's code, so that they share a dropout mask."""
-    if linears[0].rows is None:
-        return [part.module(x) for part in linears]
-    whole: Tensor = linears[0].module(x)
-    return whole.split_with_sizes([len(range(whole.shape[1])[part.rows or slice(None)]) for part in linears], 1)
-
-
-def _activate(module: Any, x: Tensor) -> Tensor:
-    """Never by a Hub kernel: the one for evaluation mode may have no backward."""
-    kind = type(module)
-    return cast(Tensor, kind.forward(module, x) if hasattr(kind, "kernel_layer_name") else module(x))
-
-
-def _is_matrix(module: Any) -> bool:
-    return type(module) is nn.Linear and type(module.weight) is nn.Parameter and module.weight.layout == torch.strided
+    def allocate(self, count: int) -> Tensor:
+        return torch.empty(count, dtype=torch.uint8, device=self.device)
 
 
-def _project(attention: Attention, x: Tensor) -> Sequence[Tensor]:
-    """q, k and v, each `[tokens, heads, head_dim]`. One product for all three saves two thirds of their launches."""
-    inputs, size = attention.block.inputs, attention.head_dim
-    parts = [part.module for part in inputs]
-    if inputs[0].rows is None and all(map(_is_matrix, parts)) and parts[0].weight.numel() <= _MOST_JOINED:
-        weights, biases = [part.weight for part in parts], [part.bias for part in parts if part.bias is not None]
-        if len(biases) in (0, len(parts)) and all(w.dtype in (x.dtype, torch.float32) for w in weights + biases):
-            joined = linear(x, torch.cat(weights), torch.cat(biases) if biases else None)
-            heads = [weight.shape[0] // size for weight in weights]
-            q, k, v = joined.view(x.shape[0], -1, size).split_with_sizes(heads, 1)
-            return q, k, v.contiguous()  # a saved view would keep q and k too
-    return [part.unflatten(1, (-1, size)) for part in _products(inputs, x)]
+class _Call(NamedTuple):
+    shared: Pass
+    description: tuple[object, ...]
+    attention: _Attention
+    seed: Tensor | None
+
+    def run(
+        self,
+        residual: Tensor,
+        tensors: tuple[Tensor, ...],
+        saved: Tensor | Literal[True] | None = None,
+        d_out: Tensor | None = None,
+        gradients: tuple[Tensor | None, ...] | None = None,
+    ) -> tuple[Tensor, Any]:
+        shared, attention, queue = self.shared, self.attention, queue_of(self.shared.device)
+        plans = attention.plan(False, queue), None if d_out is None else attention.plan(True, queue)
+        out = torch.empty_like(residual)
+        layer, batch = (self.description, tensors, gradients), (attention.head, shared.positions, self.seed, *plans)
+        observer = _observers[-1] if _observers else None
+        return out, _grpokern.run_layer(out, residual, d_out, saved, *layer, batch, shared.allocate, observer, queue)
 
 
-def _add_output(residual: Tensor, block: Block, x: Tensor) -> Tensor:
-    module, scale = block.output.module, block.residual_scale
-    # torch has no such product on the CPU.
-    if _is_matrix(module) and module.bias is None and x.is_cuda and x.dtype != torch.float32:
-        return cast(Tensor, _AddProduct.apply(residual, x, module.weight.to(x.dtype), scale))
-    return torch.add(residual, module(x), alpha=scale)
-
-
-class _AddProduct(torch.autograd.Function):
-    """`residual + scale x weight^T`, with the product never rounded. The gradient is that of the rounded one."""
+class _Layer(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, call: _Call, layer: TrainedLayer, siblings: list[list[int]], residual: Tensor, *tensors: Tensor
+    ) -> Tensor:
+        parks = layer.offloads and residual.is_cuda
+        with call.shared.parking.leaving(residual) if parks else nullcontext((None, residual)) as (ctx.parked, kept):
+            out, saved = call.run(residual, tensors, None if layer.checkpoints else True)
+        ctx.call, ctx.siblings = call, siblings
+        ctx.save_for_backward(kept, saved, *tensors)
+        return out
 
     @staticmethod
-    def forward(ctx: Any, residual: Tensor, x: Tensor, weight: Tensor, scale: float) -> Tensor:
-        ctx.scale = scale
-        ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, weight)
-        return torch.add(residual, torch.mm(x, weight.T, out_dtype=torch.float32), alpha=scale)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None, None]:
-        x, weight = ctx.saved_tensors
-        rounded = (gradient if ctx.scale == 1 else gradient * ctx.scale).to(weight.dtype)
-        d_x = rounded @ weight if ctx.needs_input_grad[1] else None
-        return gradient, d_x, None if x is None else rounded.T @ x, None
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("score has no second derivative: create_graph must be False")
+        kept, saved, *tensors = ctx.saved_tensors
+        _, _, _, more, *needed = ctx.needs_input_grad
+        gradients = empty_gradients(tensors, needed, ctx.siblings)
+        parking = ctx.call.shared.parking
+        with nullcontext(kept) if ctx.parked is None else parking.returning(ctx.parked, kept, more=more) as residual:
+            d_residual, _ = ctx.call.run(residual, tuple(tensors), saved, readable(d_out), gradients)
+        return None, None, None, d_residual if more else None, *gradients

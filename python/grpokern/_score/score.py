@@ -11,19 +11,18 @@ from torch import Tensor, nn
 from _grpokern import UnsupportedError
 from grpokern._base.checks import integer, number
 from grpokern._base.device import upload
-from grpokern._libraries.kernels import make_differentiable
-from grpokern._libraries.torch import all_modules, output_hooks
+from grpokern._libraries.torch import output_hooks
 from grpokern._models.altered import check_noiseless, ignores_values
 from grpokern._models.decoder import check_device, check_positions, describe
 from grpokern._models.description import Description
 from grpokern._models.sharding import is_sharded
-from grpokern._score.attention import packed_call
 from grpokern._score.candidates import read_candidates
 from grpokern._score.head import Others
-from grpokern._score.layer import lean_call
 from grpokern._score.packing import pack, read_rows
 from grpokern._score.result import Scores
+from grpokern._score.routing import route
 from grpokern._score.scoring_head import heads, recovered, scoring_head
+from grpokern._score.shadows import shadows
 from grpokern.ops._dualkv import Layout
 
 _COLDEST_GRADIENT = 0.01  # below this, fp32 rounding of logits / temperature swamps the gradient
@@ -95,11 +94,8 @@ def score(
     parts: Any = torch.split_with_sizes_copy(joined, [len(x) for x in arrays])  # type: ignore[func-returns-value]
     tokens, positions, predictors, targets, picks, places = parts
     sharded = is_sharded(model)
-    keywords = packed_call(described, Layout(packed.lengths, packed.parents))
-    lean = {} if sharded else lean_call(described, positions)  # FSDP2 casts each layer's inputs itself
-    if torch.is_grad_enabled():
-        make_differentiable(all_modules(frame.final_norm.module if lean else decoder))
-    with scoring_head(described, targets, others, temperature, entropy) as answers:
+    with shadows() as shadow, scoring_head(described, targets, others, temperature, entropy, shadow) as answers:
+        keywords = route(model, described, Layout(packed.lengths, packed.parents), positions, shadow)
         results = model(
             input_ids=tokens[None],
             position_ids=positions[None],
@@ -107,7 +103,6 @@ def score(
             use_cache=False,
             return_dict=True,
             **keywords,
-            **lean,
         ).logits
     results = recovered(results, answers, frame.logit_scale, sharded)
 
@@ -118,7 +113,7 @@ def score(
     first, top_ids = 2 if entropy else 1, answers[0].top_ids
     return Scores(
         logprobs=by_row(results[0]),
-        entropy=by_row(results[1]) if entropy else None,
+        entropy=by_row(answers[0].watch(results[1])) if entropy else None,
         mask=upload(torch.from_numpy(mask), results.device),
         top_ids=by_row(top_ids) if top_k and top_ids is not None else None,
         top_logprobs=by_row(results[first : first + top_k].T) if top_k else None,

@@ -14,14 +14,14 @@ from torch import Tensor, nn
 
 from _grpokern import UnsupportedError
 from grpokern._libraries import trl
-from grpokern._libraries.peft import adapter_state
+from grpokern._libraries.peft import active_module, adapter_state
 from grpokern._libraries.torch import compiled_module, is_linear_stock, was_never_written
-from grpokern._models.altered import own_class
+from grpokern._models.altered import own_class, why_it_must_run
 from grpokern._models.description import Description
 from grpokern._models.weights import layer_dtype
 from grpokern._score.head import Others, linear_head, wrapped_head
+from grpokern._score.shadows import Shadow
 
-_head_lock = threading.Lock()
 # Other threads' calls of the model find no request here. And torch.compile would fix its tensors' sizes if it
 # reached them through the module.
 _this_thread = threading.local()
@@ -33,6 +33,28 @@ class Answer(NamedTuple):
     returned: Tensor
     copy: Tensor
     top_ids: Tensor | None  # kept out of the model's output, which may be scaled or rounded
+    entropy_uses: list[None]  # see `_Stack`
+
+    def watch(self, entropy: Tensor) -> Tensor:
+        """Returns `entropy`, which is the only way for a gradient to reach the head's."""
+        if entropy.requires_grad:
+            uses = self.entropy_uses
+            entropy.register_hook(lambda _: None if uses else uses.append(None))
+        return entropy
+
+
+class _Stack(torch.autograd.Function):
+    """Gives the entropy a gradient only once `uses` has an entry. torch.stack would give zeros where a loss only logs
+    it, and a frozen head would then compute its logits again for nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, logprob: Tensor, entropy: Tensor, uses: list[None]) -> Tensor:
+        ctx.uses = uses
+        return torch.stack([logprob, entropy])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        return gradient[0], gradient[1] if ctx.uses else None, None
 
 
 def heads(model: Description) -> list[Any]:
@@ -41,47 +63,52 @@ def heads(model: Description) -> list[Any]:
     return [head] if (inner := compiled_module(head)) is None else [head, inner]
 
 
+def _matrix_of(head: Any) -> Any:
+    """The Linear whose weight and bias are all that the head applies, or None."""
+    own_forward = vars(head).get("forward")
+    if trl.is_fp32_head(head, own_forward):
+        return head
+    linear = active_module(head)  # `modules_to_save` may have wrapped it
+    is_bare = own_forward is None and (linear is head or not why_it_must_run(linear))
+    return linear if is_bare and own_class(linear, "Linear") is nn.Linear and is_linear_stock() else None
+
+
 @contextmanager
 def scoring_head(
-    model: Description, targets: Tensor, others: Others | None, temperature: float, entropy: bool
+    model: Description, targets: Tensor, others: Others | None, temperature: float, entropy: bool, shadow: Shadow
 ) -> Iterator[list[Answer]]:
     """Yields a list that gets an entry for each call of the head."""
     head, vocab, dtype = heads(model)[-1], model.vocab, layer_dtype(model)
     temperature /= model.frame.logit_scale
     answers: list[Answer] = []
-    with _head_lock:
-        own_forward, forward = vars(head).get("forward"), head.forward
-        plain = own_class(head, "Linear") is nn.Linear and own_forward is None and is_linear_stock()
-        plain = plain or trl.is_fp32_head(head, own_forward)
+    forward, matrix = head.forward, _matrix_of(head)
 
-        def scoring_forward(hidden: Tensor) -> Any:
-            request = getattr(_this_thread, "request", None)
-            if request is None:
-                return forward(hidden)
-            targets, others = request
-            if not torch.compiler.is_compiling():
-                torch.clear_autocast_cache()  # the layers' 16-bit weights would sit under the head's peak
-            if plain:
-                results = linear_head(hidden.squeeze(0), head.weight, head.bias, targets, temperature, others, dtype)
-            else:
-                state = partial(adapter_state, head)
-                results = wrapped_head(forward, state, vocab, hidden.squeeze(0).to(dtype), targets, temperature, others)
-            stacked, top_ids = torch.stack(results[: 1 + entropy]), None
-            if others is not None:
-                stacked, top_ids = torch.cat([stacked, results[2].T]), results[3]
-            answers.append(Answer(stacked, stacked.detach().clone(), top_ids))
-            return stacked
+    def scoring_forward(hidden: Tensor) -> Any:
+        request = getattr(_this_thread, "request", None)
+        if request is None:
+            return forward(hidden)
+        targets, others = request
+        if not torch.compiler.is_compiling():
+            torch.clear_autocast_cache()  # the layers' 16-bit weights would sit under the head's peak
+        if matrix is not None:
+            results = linear_head(hidden.squeeze(0), matrix.weight, matrix.bias, targets, temperature, others, dtype)
+        else:
+            state = partial(adapter_state, head)
+            results = wrapped_head(forward, state, vocab, hidden.squeeze(0).to(dtype), targets, temperature, others)
+        uses: list[None] = []
+        watched = entropy and not torch.compiler.is_compiling()
+        stacked, top_ids = _Stack.apply(*results[:2], uses) if watched else torch.stack(results[: 1 + entropy]), None
+        if others is not None:
+            stacked, top_ids = torch.cat([stacked, results[2].T]), results[3]
+        answers.append(Answer(stacked, stacked.detach().clone(), top_ids, uses))
+        return stacked
 
-        vars(scoring_forward)["grpokern_replaced"] = own_forward
-        vars(head)["forward"], _this_thread.request = scoring_forward, (targets, others)
-        try:
-            yield answers
-        finally:
-            del _this_thread.request
-            if own_forward is None:
-                del vars(head)["forward"]
-            else:
-                vars(head)["forward"] = own_forward
+    shadow(head, "forward", scoring_forward)
+    _this_thread.request = targets, others
+    try:
+        yield answers
+    finally:
+        del _this_thread.request
 
 
 def recovered(results: Tensor, answers: list[Answer], scale: float, sharded: bool) -> Tensor:

@@ -6,7 +6,7 @@ live as long as that tensor's storage, which autograd keeps until the backward p
 
 import operator
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -99,6 +99,13 @@ def _plan(
     return plan.native
 
 
+def plan_for(
+    layout: Layout, q: Tensor, k: Tensor, backward: bool, deterministic: bool, queue: tuple[int, int]
+) -> _grpokern.DualKVPlan:
+    """For the training pass. Only the shapes of `q` and `k` are read."""
+    return _plan(layout._table, q, k, backward, deterministic, queue)
+
+
 def _empty_outputs(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return q.new_empty(q.shape), q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32)
 
@@ -141,30 +148,13 @@ def _backward(
     return dq, dk, dv
 
 
-def run_forward(
-    q: Tensor, k: Tensor, v: Tensor, table: Tensor, scale: float | None, deterministic: bool
-) -> tuple[Tensor, ...]:
-    """The output and its log-sum-exps, from inside an autograd node."""
-    with below_autograd():
-        return _forward_op(q, k, v, table, scale, deterministic)
-
-
-def run_backward(
-    saved: Sequence[Tensor], d_out: Tensor, scale: float | None, deterministic: bool
-) -> tuple[Tensor, ...]:
-    """dq, dk and dv. `saved` is q, k, v, the two results of `run_forward`, and the table."""
-    if torch.is_grad_enabled():
-        raise RuntimeError("dualkv_attention has no second derivative: create_graph must be False")
-    *tensors, table = saved
-    return _backward_op(*tensors, d_out, table, scale, deterministic or torch.are_deterministic_algorithms_enabled())
-
-
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, table: Tensor, scale: float | None, deterministic: bool
     ) -> tuple[Tensor, Tensor]:
-        out, lse = run_forward(q, k, v, table, scale, deterministic)
+        with below_autograd():
+            out, lse = _forward_op(q, k, v, table, scale, deterministic)
         ctx.scale, ctx.deterministic = scale, deterministic
         ctx.save_for_backward(q, k, v, out, lse, table)
         ctx.mark_non_differentiable(lse)
@@ -175,10 +165,14 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         if gradients[0] is None:
             return (None,) * 6
-        return *run_backward(ctx.saved_tensors, gradients[0], ctx.scale, ctx.deterministic), None, None, None
+        if torch.is_grad_enabled():
+            raise RuntimeError("dualkv_attention has no second derivative: create_graph must be False")
+        *tensors, table = ctx.saved_tensors
+        deterministic = ctx.deterministic or torch.are_deterministic_algorithms_enabled()
+        return *_backward_op(*tensors, gradients[0], table, ctx.scale, deterministic), None, None, None
 
 
-def define_op(
+def _define_op(
     name: str, kernel: Callable[..., object], fake: Callable[..., object]
 ) -> Callable[..., tuple[Tensor, ...]]:
     """Does what `torch.library.custom_op` does, without the wrappers that add half to the host time of a call."""
@@ -191,8 +185,8 @@ def define_op(
     return op
 
 
-_forward_op = define_op("dualkv_forward", _forward, _empty_outputs)
-_backward_op = define_op("dualkv_backward", _backward, _empty_gradients)
+_forward_op = _define_op("dualkv_forward", _forward, _empty_outputs)
+_backward_op = _define_op("dualkv_backward", _backward, _empty_gradients)
 torch.library.impl("grpokern::dualkv_forward", "Autograd", _Attention.apply)
 
 

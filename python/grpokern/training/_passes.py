@@ -66,7 +66,7 @@ class Passes:
                 if tokens > self._ceiling:  # only a row by itself can exceed a budget
                     raise MemoryError(
                         f"one prompt and completion of {tokens} tokens do not fit in memory: "
-                        "try gradient_checkpointing, lora_rank or a smaller max_new_tokens"
+                        "try gradient_checkpointing, offload_checkpoints, lora_rank or a smaller max_new_tokens"
                     ) from error
             # Outside the handler, whose traceback holds the failed pass's tensors.
             self._ceiling = int(_SHRINK * tokens)

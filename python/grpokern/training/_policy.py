@@ -37,8 +37,8 @@ def make_trainable(model: Any, config: Config) -> tuple[Any, Reference | None]:
         reference = partial(_without_lora, model) if config.kl_coef else None
     elif config.kl_coef:
         reference = partial(nullcontext, frozen_copy(model))
-    if config.gradient_checkpointing:
-        checkpoint_layers(model)
+    if config.gradient_checkpointing or config.offload_checkpoints:
+        checkpoint_layers(model, offload=config.offload_checkpoints)
     return model, reference
 
 

@@ -19,6 +19,7 @@ _SINCE_3 |= {"dynamic_sampling", "max_sampling_rounds", "top_p", "stop", "chat_t
 # These change how far or how fast a run goes or what it reports, and not what a step computes.
 _MAY_CHANGE = {"out", "resume", "steps", "save_every", "micro_batch_tokens", "compile", "device", "keep_models"}
 _MAY_CHANGE |= {"gradient_checkpointing", "eval_every", "eval_samples", "eval_temperature", "log_samples", "report_to"}
+_MAY_CHANGE |= {"offload_checkpoints"}
 
 
 def write_settings(path: Path, config: Config, problems: str, began: datetime) -> None:

@@ -1,0 +1,113 @@
+#include "trained.h"
+
+typedef struct {
+    gk_call *call;
+    PyObject *tensors, *gradients;
+    uint32_t next_stream;
+} reader;
+
+/* A vector if `columns` is 0. A size that is GK_ANY is filled in. */
+static gk_parameter parameter_of(const reader *r, int place, const char *name, int32_t *rows, int32_t columns) {
+    gk_call *call = r->call;
+    if (call->failed || place < 0) return (gk_parameter){0};
+    PyObject *tensor = PyTuple_GetItem(r->tensors, place);
+    PyObject *gradient = !tensor || r->gradients == Py_None ? Py_None : PyTuple_GetItem(r->gradients, place);
+    call->failed = !tensor || !gradient;
+    const int axes = columns ? 2 : 1;
+    const gk_view view = gk_view_of(call, tensor, name, GK_COMPUTE | GK_OR_FLOAT32, axes, (int64_t[]){*rows, columns});
+    if (!view.data) gk_call_fail(call, PyExc_ValueError, "%s%s is empty", call->prefix, name);
+    *rows = (int32_t)view.shape[0];
+    const int flags = GK_COMPUTE | GK_OR_FLOAT32 | GK_WRITTEN | GK_OPTIONAL;
+    const gk_view sums = gk_view_of(call, gradient, name, flags, axes, view.shape);
+    if (sums.data && sums.is_float32 != view.is_float32)
+        gk_call_fail(call, PyExc_TypeError, "%s%s and its gradient differ in dtype", call->prefix, name);
+    return (gk_parameter){gk_values_in(view), sums.data};
+}
+
+static void require(gk_call *call, bool holds, const char *name, const char *fault) {
+    if (!holds) gk_call_fail(call, PyExc_ValueError, "%s%s %s", call->prefix, name, fault);
+}
+
+/* `tuple` is (a, b, scale, dropout). */
+static void read_adapter(const reader *r, gk_trained_projection *p, PyObject *tuple, int32_t n) {
+    int first, second;
+    gk_adapter a = {.first = p->n, .n = n, .rank = GK_ANY, .column = p->rank};
+    require(r->call, p->adapter_count < GK_MOST_ADAPTERS, p->name, "has too many adapters");
+    if (!GK_UNPACK(r->call, tuple, "(iiff)", &first, &second, &a.scale, &a.dropout)) return;
+    require(r->call, first >= 0 && second >= 0 && a.dropout >= 0 && a.dropout <= 1, p->name, "has a bad adapter");
+    a.a = parameter_of(r, first, "lora_A", &a.rank, p->k);
+    a.b = parameter_of(r, second, "lora_B", &a.n, a.rank);
+    p->adapters[p->adapter_count++] = a;
+    p->rank += (int32_t)gk_round_up(a.rank, GK_WIDTH_STEP);
+}
+
+/* Each of `matrices` is (weight, bias, adapters). */
+static void read_projection(reader *r, gk_trained_projection *p, PyObject *matrices, const char *name, int32_t k) {
+    gk_call *call = r->call;
+    if (call->failed) return;
+    *p = (gk_trained_projection){.name = name, .k = k, .stream = r->next_stream};
+    r->next_stream += GK_MOST_ADAPTERS;
+    const Py_ssize_t count = PyTuple_Size(matrices);
+    require(call, count >= 1 && count <= 3 && k > 0, name, "must have one to three matrices");
+    for (; !call->failed && p->count < count; p->count++) {
+        gk_trained_matrix *m = &p->matrices[p->count];
+        PyObject *adapters;
+        int weight, bias;
+        if (!GK_UNPACK(call, PyTuple_GetItem(matrices, p->count), "(iiO!)", &weight, &bias, &PyTuple_Type, &adapters))
+            return;
+        m->n = GK_ANY;
+        m->weight = parameter_of(r, weight, name, &m->n, k);
+        m->bias = parameter_of(r, bias, "bias", &m->n, 0);
+        require(call, weight >= 0, name, "has no weight");
+        require(call, call->ctx.backend == gk_cpu_backend() || (m->n | k) % GK_WIDTH_STEP == 0, name,
+                "has a size that is no multiple of 8");
+        for (Py_ssize_t i = 0; !call->failed && i < PyTuple_Size(adapters); i++)
+            read_adapter(r, p, PyTuple_GetItem(adapters, i), m->n);
+        p->n += m->n;
+    }
+}
+
+/* `tuple` is (gain, eps, in, out, residual scale). `out` takes `mixed` values, or with 0, half of what `in` gives. */
+static void read_block(reader *r, gk_trained_block *b, PyObject *tuple, const char *in_name, const char *out_name,
+                       int32_t width, int32_t mixed) {
+    PyObject *in, *out;
+    int gain;
+    if (!GK_UNPACK(r->call, tuple, "(ifO!O!f)", &gain, &b->eps, &PyTuple_Type, &in, &PyTuple_Type, &out,
+                   &b->residual_scale)) {
+        return;
+    }
+    require(r->call, gain >= 0, "norm", "has no gain");
+    b->gain = parameter_of(r, gain, "norm", &width, 0);
+    read_projection(r, &b->in, in, in_name, width);
+    read_projection(r, &b->out, out, out_name, mixed ? mixed : b->in.n / 2);
+    require(r->call, b->out.n == width, out_name, "does not give the hidden size");
+}
+
+void gk_read_trained_layer(gk_call *call, gk_trained_layer *layer, int32_t width, PyObject *description,
+                           PyObject *tensors, PyObject *gradients) {
+    PyObject *attention, *mlp, *inv_freq;
+    gk_heads *h = &layer->heads;
+    int index, q_gain, k_gain, keeps_mixed;
+    if (!GK_UNPACK(call, description, "(iOOiiifiifOfp)", &index, &attention, &mlp, &h->q_heads, &h->kv_heads,
+                   &h->head_dim, &layer->scale, &q_gain, &k_gain, &h->eps, &inv_freq, &h->rope_scale, &keeps_mixed)) {
+        return;
+    }
+    gk_check_heads(call, h->q_heads, h->kv_heads, h->head_dim);
+    if (call->failed) return;
+    char prefix[48];
+    (void)snprintf(prefix, sizeof prefix, "model: layer %d's ", index);
+    call->prefix = prefix;
+    reader r = {call, tensors, gradients, (uint32_t)index * 4 * GK_MOST_ADAPTERS};
+    read_block(&r, &layer->attention, attention, "qkv", "o", width, h->q_heads * h->head_dim);
+    read_block(&r, &layer->mlp, mlp, "gate_up", "down", width, 0);
+    require(call, layer->attention.in.n == (h->q_heads + 2 * h->kv_heads) * h->head_dim, "qkv",
+            "does not fit its heads");
+    require(call, layer->mlp.in.n == 2 * layer->mlp.out.k, "gate_up", "has an odd number of rows");
+    require(call, (q_gain < 0) == (k_gain < 0), "query and key", "must both have a norm, or neither");
+    layer->q_gain = parameter_of(&r, q_gain, "query norm", &h->head_dim, 0);
+    layer->k_gain = parameter_of(&r, k_gain, "key norm", &h->head_dim, 0);
+    h->q_gain = layer->q_gain.values, h->k_gain = layer->k_gain.values, h->dtype = call->dtype;
+    h->inv_freq = GK_VIEW(call, inv_freq, "RoPE table", GK_FLOAT32 | GK_OPTIONAL, h->head_dim / 2).data;
+    layer->keeps_mixed = keeps_mixed;
+    call->prefix = "";
+}

@@ -1,0 +1,62 @@
+// The gradient of the residual's RMS norm, with the residual's own added. A block takes every gridDim.x-th row, and a
+// thread eight columns, whose share of the gain's gradient it keeps in registers. Memory bounds it.
+#include "ops.cuh"
+
+#include <algorithm>
+
+namespace gk {
+namespace {
+
+constexpr int MOST_THREADS = GK_MAX_WIDTH / 8;
+
+template <typename T>
+__global__ void __launch_bounds__(MOST_THREADS) norm_backward_kernel(const gk_norm_backward_params p) {
+    // Rows take turns with two copies, so one barrier a row is enough: no warp can be two rows ahead of another.
+    __shared__ float2 per_warp[2][WARP];
+    const int column = threadIdx.x * 8, lane = threadIdx.x % WARP;
+    const bool inside = column < p.width;
+    float gain[8] = {}, d_gain[8] = {};
+    if (inside) load8<T>(gain, p.gain, column);
+
+    for (int row = blockIdx.x, turn = 0; row < p.rows; row += gridDim.x, turn ^= 1) {
+        const int64_t at = int64_t{row} * p.width + column;
+        float x[8] = {}, d[8] = {}, d_sum[8], squares = 0, along = 0;
+        if (inside) {
+            load8(x, p.residual + at), load8(d_sum, p.d_sum + at);
+            load8(d, static_cast<const T *>(p.d_normed) + at);
+        }
+#pragma unroll
+        for (int i = 0; i < 8; i++) squares += x[i] * x[i], along += d[i] * gain[i] * x[i];
+        squares = warp_reduce(squares, Sum{}), along = warp_reduce(along, Sum{});
+        if (lane == 0) per_warp[turn][threadIdx.x / WARP] = make_float2(squares, along);
+        __syncthreads();
+        const float2 part = lane < blockDim.x / WARP ? per_warp[turn][lane] : make_float2(0, 0);
+        const float scale = rsqrtf(warp_reduce(part.x, Sum{}) / static_cast<float>(p.width) + p.eps);
+        along = warp_reduce(part.y, Sum{}) * scale / static_cast<float>(p.width);
+        if (!inside) continue;
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            x[i] *= scale;
+            d_gain[i] += d[i] * x[i];
+            d_sum[i] += (d[i] * gain[i] - x[i] * along) * scale;
+            x[i] *= gain[i], d[i] = d_sum[i] * p.rounded_scale;
+        }
+        store8(p.d_residual + at, d_sum);
+        if (p.rounded) store8(static_cast<T *>(p.rounded) + at, d);
+        if (p.normed) store8(static_cast<T *>(p.normed) + at, x);
+    }
+    if (p.d_gain && inside) store8(static_cast<float *>(p.workspace) + int64_t{blockIdx.x} * p.width + column, d_gain);
+}
+
+} // namespace
+
+gk_status norm_backward(gk_context *ctx, const gk_norm_backward_params *p) {
+    const unsigned threads = ceil_div(p->width, 8 * WARP) * WARP;
+    const int blocks = std::min<int>(p->rows, ctx->processors * (MOST_THREADS / threads)); // as many as are resident
+    GK_TRY(with_dtype(p->dtype, [&](auto element) {
+        return launch(ctx, norm_backward_kernel<decltype(element)>, {"norm_backward", dim3(blocks), threads}, *p);
+    }));
+    return p->d_gain ? sum_parts(ctx, p->d_gain, static_cast<float *>(p->workspace), blocks, p->width) : GK_OK;
+}
+
+} // namespace gk

@@ -1,0 +1,197 @@
+"""A layer as the training pass takes it: which modules hold its parameters, or why the pass can't stand for it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+import _grpokern
+from grpokern._libraries import peft
+from grpokern._libraries.kernels import FUNCTIONS
+from grpokern._libraries.torch import (
+    all_modules,
+    checkpointed_module,
+    children,
+    has_global_hooks,
+    is_linear_stock,
+    member,
+    not_bare,
+    unwrap,
+)
+from grpokern._libraries.transformers import offloads_checkpoints
+from grpokern._models.altered import is_silu, is_stock, own_class, why_it_must_run
+from grpokern._models.description import Block, Description, Layer, Norm
+
+_TENSORS = (nn.Parameter, torch.Tensor)
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class Unfit(Exception):
+    """`text` has {} for the name of `module`, which is slow to find and seldom wanted."""
+
+    def __init__(self, module: Any, text: str) -> None:
+        self.module, self.text = module, text
+
+    def reason(self, model: Description) -> str:
+        return self.text.replace("{}", model.name_of(self.module))
+
+
+class Adapter(NamedTuple):
+    a: Any
+    b: Any
+    scale: float
+    dropout: float
+
+
+class Matrix(NamedTuple):
+    linear: Any
+    adapters: Sequence[Adapter]
+
+
+class TrainedBlock(NamedTuple):
+    norm: Norm
+    inputs: Sequence[Matrix]
+    output: Matrix
+    residual_scale: float
+
+
+class TrainedLayer(NamedTuple):
+    """It names modules and not tensors, since FSDP2 puts those in place only as the layer is called."""
+
+    described: Layer
+    attention: TrainedBlock
+    mlp: TrainedBlock
+    head_norms: Sequence[Norm]  # of q and k, or none
+    checkpoints: bool
+    offloads: bool  # its checkpoint
+
+
+def trained_layers(model: Description, device: torch.device) -> Iterator[TrainedLayer | Unfit]:
+    """Each is looked at only when it is asked for, so that a GPU can work on the ones before it meanwhile."""
+    unfit = _why_none(model)
+    for outer, layer in zip(model.frame.layers, model.layers, strict=False):
+        try:
+            found = unfit or _Reader(model, outer, layer).layer(device)
+        except Unfit as error:
+            found = Unfit(error.module, error.text)  # without the traceback, which would hold the model
+        yield found
+
+
+def _why_none(model: Description) -> Unfit | None:
+    if has_global_hooks():
+        return Unfit(model.decoder, "there is a hook on all modules")
+    if not is_linear_stock():
+        return Unfit(model.decoder, "the forward of nn.Linear was replaced")
+    if model.frame.rope is None:
+        return None
+    rope = unwrap(model.frame.rope)
+    if not is_stock(rope, f"{model.family.prefix}RotaryEmbedding") or rope.inv_freq.requires_grad:
+        return Unfit(rope, "{} is not transformers' own fixed RoPE")
+    return next((Unfit(part, text) for part in (model.frame.rope, rope) if (text := why_it_must_run(part))), None)
+
+
+def _require(is_plain: bool, module: Any) -> None:
+    if not is_plain:
+        raise Unfit(module, f"{{}} is a {type(module).__module__}.{type(module).__name__}")
+
+
+class _Reader:
+    def __init__(self, model: Description, outer: Any, layer: Layer) -> None:
+        self._layer, self._prefix = layer, model.family.prefix
+        self._skipped: list[Any] = []  # the modules that a stock layer would call, and the pass won't
+        self._in_checkpoint = outer is not layer.module and _has_checkpoint(all_modules(outer))
+        self._sizes = 0  # the matrices', all in one by bitwise or
+
+    def layer(self, device: torch.device) -> TrainedLayer:
+        layer, prefix = self._layer, self._prefix
+        module, attention, mlp = layer
+        if own_class(module, f"{prefix}DecoderLayer").__name__ != f"{prefix}DecoderLayer" or "forward" in vars(module):
+            raise Unfit(module, "{} has code of its own")
+        for kind, container in layer.containers.items():  # the layer's own hooks will run
+            inner = container if container is module else self._inside(container, unwrap)
+            _require(is_stock(inner, prefix + kind), container)
+            self._skipped += [part for part in children(inner).values() if part is not None]
+        if not is_silu(mlp.activation):
+            raise Unfit(mlp.block.module, "the activation of {} is not SiLU")
+        if isinstance(mlp.activation, nn.Module):
+            self._inside(mlp.activation, unwrap)
+        blocks = self._block(attention.block), self._block(mlp.block)
+        head_norms = [self._norm(norm) for norm in (attention.q_norm, attention.k_norm) if norm is not None]
+        for part in not_bare(self._skipped, FUNCTIONS):
+            if text := why_it_must_run(part):
+                raise Unfit(part, text)
+
+        if len(head_norms) == 1 or len({norm.eps for norm in head_norms}) > 1:
+            raise Unfit(attention.block.module, "the norms of q and k in {} differ")
+        if device.type == "cuda" and self._sizes % _grpokern.WIDTH_STEP:
+            raise Unfit(module, f"{{}} has a width that is no multiple of {_grpokern.WIDTH_STEP}")
+        if device.type == "cuda" and len(member(blocks[0].norm.module, "weight")) > _grpokern.MAX_WIDTH:
+            raise Unfit(module, f"the hidden size is over {_grpokern.MAX_WIDTH}")
+        switched_on = module.gradient_checkpointing and module.training
+        offloads = switched_on and offloads_checkpoints(module)
+        return TrainedLayer(layer, *blocks, head_norms, switched_on or self._in_checkpoint, offloads)
+
+    def _inside(self, module: Any, look: Callable[[Any], Any]) -> Any:
+        _require(isinstance(module, nn.Module), module)
+        if (inner := look(module)) is not module:
+            modules = all_modules(module)
+            self._skipped += modules
+            self._in_checkpoint |= _has_checkpoint(modules)
+        return inner
+
+    def _norm(self, norm: Norm) -> Norm:
+        module = self._inside(norm.module, peft.active_module)
+        _require(is_stock(module, f"{self._prefix}RMSNorm"), module)
+        _weight_of(module)
+        return Norm(module, norm.eps)
+
+    def _block(self, block: Block) -> TrainedBlock:
+        linears = block.inputs if block.inputs[0].rows is None else block.inputs[:1]  # the rows of one matrix
+        inputs, output = [self._matrix(part.module) for part in linears], self._matrix(block.output.module)
+        if max(sum([len(matrix.adapters) for matrix in inputs]), len(output.adapters)) > _grpokern.MOST_ADAPTERS:
+            raise Unfit(block.module, f"over {_grpokern.MOST_ADAPTERS} adapters share an input in {{}}")
+        return TrainedBlock(self._norm(block.norm), inputs, output, block.residual_scale)
+
+    def _matrix(self, module: Any) -> Matrix:
+        if type(module) is nn.Linear:
+            rows, columns = _weight_of(module).shape
+            self._sizes |= rows | columns
+            return Matrix(module, ())
+        if not peft.is_lora_linear(module):
+            inner = self._inside(module, peft.active_module)
+            _require(inner is not module, module)
+            return self._matrix(inner)
+        if not peft.is_lora_stock(module):
+            raise Unfit(module, "the forward of PEFT's LoRA layer was replaced")
+        if peft.will_unmerge(module):
+            raise Unfit(module, "{} has an adapter that is merged and disabled")
+        base, terms = peft.lora_terms(module)
+        self._skipped.append(base)
+        linear, inner = self._matrix(base)
+        return Matrix(linear, [*inner, *[self._adapter(module, *term) for term in terms]])
+
+    def _adapter(self, module: Any, a: Any, b: Any, scale: float, variant: object, dropout: Any) -> Adapter:
+        if variant is not None:
+            raise Unfit(module, f"{{}} uses {type(variant).__name__}")
+        drops = type(dropout) is nn.Dropout
+        if (
+            not (type(a) is type(b) is nn.Linear and (drops or type(dropout) is nn.Identity))
+            or member(a, "bias") is not None
+        ):
+            raise Unfit(module, "an adapter of {} is not made of PEFT's usual parts")
+        _weight_of(a), _weight_of(b)
+        self._skipped += a, b, dropout
+        return Adapter(a, b, scale, dropout.p if drops and dropout.training else 0.0)
+
+
+def _has_checkpoint(modules: list[nn.Module]) -> bool:
+    return any(checkpointed_module(module) is not None for module in modules)
+
+
+def _weight_of(module: Any) -> Any:
+    weight = member(module, "weight")
+    is_plain = type(weight) in _TENSORS or hasattr(weight, "placements")  # FSDP2 will gather it
+    if not is_plain or weight.dtype not in _FLOATS or weight.layout is not torch.strided:
+        raise Unfit(module, "the weight of {} is not a dense tensor of 16 or 32 bits")
+    return weight

@@ -1,0 +1,85 @@
+"""A layer's parameters as `_grpokern.run_layer` takes them, and room for their gradients."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpokern._libraries.torch import member
+from grpokern._models.trained import Matrix, TrainedBlock, TrainedLayer
+
+_ALIGNMENT = 16  # bytes
+_NARROW = 2048  # hidden size
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy that is dense and aligned."""
+    if tensor.is_contiguous() and tensor.data_ptr() % _ALIGNMENT == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+class Parameters:
+    """`description` names each of `tensors` by its place. What must be converted first goes through autograd."""
+
+    def __init__(self, layer: TrainedLayer, index: int, dtype: torch.dtype, rope: tuple[Tensor | None, float]) -> None:
+        self.tensors: list[Tensor] = []
+        self.siblings: list[list[int]] = []  # the places of weights that share an input
+        self.has_dropout = False
+        self._dtypes = dtype, torch.float32
+        described, norms = layer.described.attention, layer.head_norms
+        attention, mlp = self._block(layer.attention), self._block(layer.mlp)
+        q_width = member(layer.attention.output.linear, "weight").shape[1]
+        kv_width = (sum(self.tensors[place].shape[0] for place in self.siblings[0]) - q_width) // 2
+        self.heads = q_width // described.head_dim, kv_width // described.head_dim, described.head_dim
+        gains = [self._place(member(norm.module, "weight")) for norm in norms] or [-1, -1]
+        eps = norms[0].eps if norms else 0.0
+        # Frozen weights mean that memory is short. But a narrow model's product can't hide writing it again.
+        down = member(layer.mlp.output.linear, "weight")
+        keeps_mixed = down.requires_grad or down.shape[0] < _NARROW
+        rotation = rope if described.rope else (None, 1.0)
+        self.description = index, attention, mlp, *self.heads, described.scale, *gains, eps, *rotation, keeps_mixed
+
+    def _place(self, tensor: Tensor | None) -> int:
+        if tensor is None:
+            return -1
+        tensors = self.tensors
+        tensors.append(readable(tensor if tensor.dtype in self._dtypes else tensor.float()))
+        return len(tensors) - 1
+
+    def _block(self, block: TrainedBlock) -> tuple[Any, ...]:
+        inputs = tuple(map(self._matrix, block.inputs))
+        self.siblings.append([weight for weight, _, _ in inputs])
+        gain = self._place(member(block.norm.module, "weight"))
+        return gain, block.norm.eps, inputs, (self._matrix(block.output),), block.residual_scale
+
+    def _matrix(self, matrix: Matrix) -> tuple[int, int, tuple[Any, ...]]:
+        bias, adapters = member(matrix.linear, "bias"), []
+        for a, b, scale, dropout in matrix.adapters:
+            adapters.append((self._place(member(a, "weight")), self._place(member(b, "weight")), scale, dropout))
+            self.has_dropout |= dropout > 0
+            if (added := member(b, "bias")) is not None:
+                bias = scale * added if bias is None else bias + scale * added
+        return self._place(member(matrix.linear, "weight")), self._place(bias), tuple(adapters)
+
+
+def empty_gradients(
+    tensors: Sequence[Tensor], needed: Sequence[bool], siblings: Sequence[Sequence[int]]
+) -> tuple[Tensor | None, ...]:
+    """Those of siblings lie end to end, so that one product writes them."""
+    found: list[Tensor | None] = [None] * len(tensors)
+    for places in siblings:
+        first = tensors[places[0]]
+        if all(needed[place] and tensors[place].dtype == first.dtype for place in places):
+            rows = [tensors[place].shape[0] for place in places]
+            for place, part in zip(
+                places, first.new_empty(sum(rows), first.shape[1]).split_with_sizes(rows), strict=True
+            ):
+                found[place] = part
+    return tuple(
+        [
+            torch.empty_like(x) if need and made is None else made
+            for x, need, made in zip(tensors, needed, found, strict=True)
+        ]
+    )

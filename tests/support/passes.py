@@ -1,0 +1,21 @@
+"""What the training pass did."""
+
+from collections import Counter
+from contextlib import contextmanager
+from unittest import mock
+
+import _grpokern
+
+
+@contextmanager
+def layer_calls():
+    """Counts its calls as "forward", "saving" (a forward that keeps its values), "backward" and "recomputing"."""
+    calls, real = Counter(), _grpokern.run_layer
+
+    def run_layer(out, residual, d_out, saved, *rest):
+        kinds = ("forward", "saving") if d_out is None else ("recomputing", "backward")
+        calls[kinds[saved is not None]] += 1
+        return real(out, residual, d_out, saved, *rest)
+
+    with mock.patch.object(_grpokern, "run_layer", run_layer):
+        yield calls
