@@ -10,8 +10,11 @@ import transformers
 import grpokern
 from grpokern import UnsupportedError
 from grpokern._models import weights
+from grpokern._models.decoder import describe
+from grpokern._models.trained import trained_layers
 from hub import hub  # noqa: F401
 from models import tiny_model
+from passes import layer_calls
 from trainers import datasets, make_tokenizer, make_trainer, peft, recorded_rollouts, train, trl
 
 IDS = torch.tensor([[3, 4, 5]])
@@ -90,6 +93,30 @@ def test_what_train_will_do_to_the_model_is_known_at_patch(tmp_path, monkeypatch
         monkeypatch.setitem(vars(trainer.accelerator.state), "_mixed_precision", "fp8")
     with pytest.raises(UnsupportedError, match=reason):
         grpokern.patch(trainer, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "words", "on_the_pass"),
+    [
+        ({}, "; layers run on the training pass", 2),
+        ({"use_dora": True}, "; layers run on the model's own modules, since model.layers.0.self_attn.q_proj uses", 0),
+        ({"use_dora": True, "layers_to_transform": [1]}, "; 1 of 2 layers run on the model's own modules", 1),
+    ],
+    ids=["lora", "dora", "dora on one layer"],
+)
+def test_patch_says_how_the_layers_run(tmp_path, capsys, options, words, on_the_pass):
+    trainer = make_trainer(tmp_path, max_steps=1, gradient_accumulation_steps=1, **adapted(**options))
+    with layer_calls() as calls:
+        run = train(grpokern.patch(trainer))
+    assert words in capsys.readouterr().err
+    assert run.passes and calls["forward"] == on_the_pass * len(run.passes)
+
+
+def test_a_trainers_offload_setting_outlasts_a_rollout(tmp_path, backend):
+    settings = {"max_steps": 1, "gradient_checkpointing_kwargs": {"offload": True}}
+    trainer = grpokern.patch(make_trainer(tmp_path, target=backend, **settings), strict=True)
+    assert train(trainer).passes
+    assert [layer.offloads for layer in trained_layers(describe(trainer.model), backend.device)] == [True, True]
 
 
 def test_a_head_size_that_the_gpu_lacks_is_known_at_patch(tmp_path, backend):

@@ -15,7 +15,7 @@ from _grpokern import UnsupportedError
 from grpokern._libraries import trl
 from grpokern._models.decoder import find_decoder
 from grpokern._models.sharding import beneath_fsdp, sharded_units
-from grpokern._patch.forecast import calls_generate, why_no_rollouts, why_no_scores
+from grpokern._patch.forecast import calls_generate, how_layers_run, why_no_rollouts, why_no_scores
 from grpokern._patch.generate import PatchedGenerate, patch_model, reason_kind, unpatch_model
 from grpokern._patch.trl_groups import Grouper, why_rows_must_stay
 from grpokern._patch.trl_score import Scorer
@@ -147,7 +147,7 @@ def _patch_trl(trainer: Any, base: type, patch: _Patch) -> list[str]:
     patch.swap(trainer, trl.LOGPROBS, Scorer(trainer, lambda error: patch.leave_stock(_PASSES, error)))
     if refused_passes:
         return news
-    news.append("log-prob passes use DualKV and the fused head")
+    news += "log-prob passes use DualKV and the fused head", how_layers_run(trainer)
 
     setting = why_rows_must_stay(trainer)
     reason = _changed(trainer, base, "training_step", trl.PREPARE_INPUTS, "compute_loss", trl.COMPUTE_LOSS)
