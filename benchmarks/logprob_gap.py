@@ -19,7 +19,6 @@ from transformers import GenerationConfig
 
 import grpokern
 from grpokern._models.loading import load_model
-from grpokern._models.update import compile_layers
 from harness import record
 from shapes import SHAPES, build
 
@@ -45,14 +44,6 @@ def ours(model: Any, prompts: Tensor, n: int, length: int) -> Sampled:
     out = grpokern.generate(model, prompts.tolist(), n=n, max_new_tokens=length, **options)
     sequences = torch.cat([torch.tensor(out.prompt_ids), torch.tensor(out.completion_ids)], 1).to(model.device)
     return Sampled(sequences, out.logprobs, grpokern.score(model, out.prompt_ids, out.completion_ids).logprobs)
-
-
-def compiled(model: Any, prompts: Tensor, n: int, length: int) -> Sampled:
-    model = copy.deepcopy(model)
-    compile_layers(model)
-    with torch.enable_grad():  # or the compiler would fuse, and so round, unlike in training
-        sequences, rollout, training = ours(model, prompts, n, length)
-    return Sampled(sequences, rollout, training.detach())
 
 
 def stock(model: Any, prompts: Tensor, n: int, length: int) -> Sampled:
@@ -82,7 +73,7 @@ def policies(model: Any, precise: Any) -> Iterator[tuple[str, Any]]:
     yield "fp32 with all bits in use", precise
 
 
-WAYS = {"ours": ours, "compiled": compiled, "stock": stock}
+WAYS = {"ours": ours, "stock": stock}
 
 
 @torch.no_grad()
@@ -96,8 +87,9 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=8)
     parser.add_argument("--prompt-length", type=int, default=128)
     parser.add_argument("--new-tokens", type=int, default=128)
-    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS), help="compiled is ours, with --compile")
+    parser.add_argument("--ways", nargs="+", choices=[*WAYS, "compiled"], default=list(WAYS), help="compiled is ours")
     args = parser.parse_args()
+    ways = dict.fromkeys("ours" if name == "compiled" else name for name in args.ways)
 
     torch.manual_seed(0)
     model: Any = (
@@ -113,7 +105,7 @@ def main() -> None:
 
     precise = copy.deepcopy(model).float()
     for setting, policy in policies(model, precise):
-        for name in args.ways:
+        for name in ways:
             with torch.autocast(model.device.type, torch.bfloat16, enabled=policy is precise):
                 sequences, rollout, training = WAYS[name](policy, prompts, args.samples, args.new_tokens)
             gap, exact = (training - rollout).abs(), forward(precise, sequences, args.new_tokens)

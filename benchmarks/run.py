@@ -24,7 +24,7 @@ from plot import PLOT, RESULTS, draw
 HERE = Path(__file__).parent
 TABLES = [
     *["rollout", "rollout_options", "ragged", "decode_attention", "sampler", "train_step", "scaling"],
-    *["update", "training_attention", "trl_step", "logprob_gap", "learning", "rollout_cpu"],
+    *["update", "update_rates", "training_attention", "trl_step", "logprob_gap", "learning", "rollout_cpu"],
     *["train_memory", "scaling_host", "gsm8k"],
 ]
 KEPT_LINES = 30  # of a table's other output, where it failed or has no rows

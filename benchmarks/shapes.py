@@ -21,6 +21,7 @@ SHAPES = {
     "qwen2.5-0.5b": ("qwen2", 896, 4864, 24, 14, 2, 64, True),
     "qwen2.5-1.5b": ("qwen2", 1536, 8960, 28, 12, 2, 128, True),
     "qwen3-1.7b": ("qwen3", 2048, 6144, 28, 16, 8, 128, True),
+    "qwen3-4b": ("qwen3", 2560, 9728, 36, 32, 8, 128, True),
     "qwen3-8b": ("qwen3", 4096, 12288, 36, 32, 8, 128, False),
     "tiny": ("qwen2", 128, 128, 1, 2, 1, 64, True),
 }
@@ -69,6 +70,12 @@ def build(name: str, **changes: Any) -> Any:
     with DEVICE:
         dtype = torch.bfloat16 if GPU else torch.float32
         return AutoModelForCausalLM.from_config(config_of(name, **changes), dtype=dtype).eval()
+
+
+def lora_config() -> Any:
+    from peft import LoraConfig
+
+    return LoraConfig(r=16, target_modules="all-linear")
 
 
 def rollout_of(model: Any, work: Workload) -> partial[grpokern.Rollout]:

@@ -21,10 +21,9 @@ from harness import record, wait_for_turn
 from shapes import WORKLOADS, build
 from stock import PASS_ROWS, hf_generate, stock_score
 
-STEPS = {"ours": 5, "compiled": 5, "static": 2, "eager": 1}
+STEPS = {"ours": 5, "static": 2, "eager": 1}
 WAYS = {
     "ours": "grpokern",
-    "compiled": "grpokern, compiled layers",
     "static": "HF static cache, stock update",
     "eager": "HF eager, stock update",
 }
@@ -72,7 +71,8 @@ def measure(loop: Loop, steps: int, peers: dict[str, Any]) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--workload", choices=WORKLOADS, default="gsm8k")
-    parser.add_argument("--ways", nargs="*", choices=["compiled", "static", "eager"], default=list(WAYS)[1:])
+    ways = list(WAYS)[1:]
+    parser.add_argument("--ways", nargs="*", choices=[*ways, "compiled"], default=ways, help="compiled is ignored")
     args = parser.parse_args()
     work = WORKLOADS[args.workload]
     config = grpo.Config(prompts_per_step=work.prompts, group_size=work.samples, max_new_tokens=work.new_tokens)
@@ -81,10 +81,6 @@ def main() -> None:
     stock = changed(own, micro_batch_tokens=stock_tokens)
 
     loops: dict[str, tuple[Loop, dict[str, Any]]] = {"ours": (own, {})}
-    if "compiled" in args.ways:
-        compiled = loop_of(replace(config, compile=True), build(work.shape), work.prompt_length)
-        loops["compiled"] = compiled, {}
-        measure(changed(compiled, prompts_per_step=1), 1, {})
     prompts = [own[0]._task.prompt_ids(problem) for problem in own[0].problems]
     for way in "static", "eager":
         if way in args.ways:

@@ -1,7 +1,10 @@
-"""Time and peak memory of a whole GRPOTrainer step on the gsm8k workload: stock, patched, and continuous batching.
+"""Time and peak memory of a whole GRPOTrainer step: stock, patched, with continuous batching, and with Liger.
 
-The weights are random and fp32, every completion has the full length, and the rest is TRL's default: bf16
-autocast, gradient checkpointing, fused AdamW. The first step of each mode warms up and is left out.
+The weights are random: fp32, or bf16 under LoRA of rank 16. Every completion has the full length, and the rest is
+TRL's default: bf16 autocast, gradient checkpointing, fused AdamW. The first step of each mode warms up and is left out.
+
+A step is split into the rollout, the update (forward, loss and backward), the optimizer with its clipping, and the
+rest. Liger is a peer for the update, so it gets random tokens at once and has no time for the rollout or the whole.
 """
 
 import os
@@ -10,11 +13,13 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # read at import; TRL would report each trai
 
 import argparse
 import gc
+import importlib.util
 import json
 import random
-import statistics
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,11 +30,18 @@ from trl.trainer.grpo_config import GRPOConfig
 from trl.trainer.grpo_trainer import GRPOTrainer
 
 import grpokern
+from grpokern._libraries import trl
 from grpokern._perf.workload import as_words, word_tokenizer
 from harness import record, wait_for_turn
-from shapes import GPU, SHAPES, build
+from shapes import DEVICE, GPU, SHAPES, build, lora_config
 
-STEPS = {"patched": 6, "stock": 3, "batching": 3}
+# In the order of running. Liger is last, since it changes transformers' classes for good.
+STEPS = {"patched": 6, "stock": 3, "batching": 3, "liger": 3}
+PARTS = ("rollout", "update", "optimizer", "rest")
+WORKLOADS: dict[str, dict[str, Any]] = {
+    "gsm8k": {"shape": "qwen2.5-0.5b", "prompt_length": 128, "new_tokens": 256, "micro_batch": 16},
+    "lora": {"shape": "qwen3-1.7b", "prompt_length": 256, "new_tokens": 1024, "micro_batch": 8, "lora": True},
+}
 
 
 def batching_settings(args: argparse.Namespace) -> dict[str, Any]:
@@ -63,23 +75,70 @@ def random_reward(completions: list[str], **_: Any) -> list[float | None]:
     return [random.random() for _ in completions]
 
 
+def random_completions(vocab: int, length: int, input_ids: torch.Tensor, **_: Any) -> torch.Tensor:
+    """Stands in for `model.generate`."""
+    return torch.cat([input_ids, torch.randint(1, vocab, (len(input_ids), length), device=input_ids.device)], 1)
+
+
 class Clock(TrainerCallback):
-    """From the end of one step to the end of the next, so that data loading and logging count."""
+    """From the end of one step to the end of the next, so that data loading and logging count.
+
+    It waits for the GPU only where one part of a step gives way to another, and not between micro-batches.
+    """
 
     def __init__(self, mode: str) -> None:
-        self.mode, self.last = mode, time.perf_counter()
-        self.seconds: list[float] = []
+        self.mode, self.part, self.last = mode, "rest", time.perf_counter()
+        self.present = dict.fromkeys(PARTS, 0.0)
+        self.steps: list[dict[str, float]] = []
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def watch(self, trainer: Any) -> None:
+        """Call it after `patch`. Wrapping `compute_loss` itself would stop the patch from regrouping rows."""
+        self._around(trainer, trl.GENERATING[-1], "rollout", "rest")
+        self._around(trainer, "compute_loss_context_manager", "update", "update")
+        self._around(trainer.accelerator, "clip_grad_norm_", "optimizer", "optimizer")
+
+    def _around(self, owner: Any, name: str, during: str, after: str) -> None:
+        method: Callable[..., Any] = getattr(owner, name)
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            if during != self.part:
+                self._begin(during)
+            result = method(*args, **kwargs)
+            if after != self.part:
+                self._begin(after)
+            return result
+
+        setattr(owner, name, timed)
+
+    def _begin(self, part: str) -> None:
         if GPU:
             torch.cuda.synchronize()
-        self.seconds.append(time.perf_counter() - self.last)
-        print(f"  {self.mode} step {len(self.seconds)}: {self.seconds[-1]:.3f} s", flush=True)
-        self.last = time.perf_counter()
+        now = time.perf_counter()
+        self.present[self.part] += now - self.last
+        self.part, self.last = part, now
+
+    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._begin("rest")
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._begin("rest")
+        if missed := [part for part in PARTS if not self.present[part]]:
+            raise RuntimeError(f"the clock did not see the step's {missed[0]}")
+        self.steps.append(self.present)
+        print(f"  {self.mode} step {len(self.steps)}: {sum(self.present.values()):.3f} s", flush=True)
+        self.present = dict.fromkeys(PARTS, 0.0)
 
 
-def measure(mode: str, args: argparse.Namespace, folder: str) -> float:
-    model = build(args.shape).float()
+def measure(mode: str, args: argparse.Namespace, folder: str) -> dict[str, float]:
+    """The median step by its whole time."""
+    model = build(args.shape)
+    if args.lora:
+        from peft import get_peft_model
+
+        with DEVICE:  # or each adapter would be drawn on the host
+            model = get_peft_model(model, lora_config())
+    else:
+        model = model.float()
     vocab, steps = model.config.vocab_size, args.steps or STEPS[mode]
     prompts = [random.choices(range(1, vocab), k=args.prompt_length) for _ in range(steps * args.prompts)]
     config = GRPOConfig(
@@ -92,6 +151,7 @@ def measure(mode: str, args: argparse.Namespace, folder: str) -> float:
         max_completion_length=args.new_tokens,
         use_transformers_continuous_batching=mode == "batching",
         transformers_continuous_batching_config=batching_settings(args) if mode == "batching" else None,
+        use_liger_kernel=mode == "liger",
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
@@ -113,36 +173,59 @@ def measure(mode: str, args: argparse.Namespace, folder: str) -> float:
     trainer.generation_config.eos_token_id = vocab
     if mode == "patched":
         grpokern.patch(trainer, strict=True)
+    replays = mode == "liger" or (mode == "stock" and args.replay)
+    if replays:
+        model.generate = partial(random_completions, vocab, args.new_tokens)
+    clock.watch(trainer)
     if GPU:
         torch.cuda.reset_peak_memory_stats()
     trainer.train()
     tokens = steps * args.prompts * args.samples * (args.prompt_length + args.new_tokens)
     if trainer.state.num_input_tokens_seen != tokens:
         raise RuntimeError(f"{mode} saw {trainer.state.num_input_tokens_seen} tokens, not {tokens}")
-    return statistics.median(clock.seconds[1:])
+    median = sorted(clock.steps[1:], key=lambda step: sum(step.values()))[(steps - 2) // 2]
+    figures = {"seconds": sum(median.values())} | {f"{part}_seconds": median[part] for part in PARTS}
+    if replays:
+        del figures["seconds"], figures["rollout_seconds"]
+    return figures
+
+
+def why_no_liger() -> str | None:
+    if importlib.util.find_spec("liger_kernel") is None:
+        return "liger_kernel is not installed: pip install liger-kernel"
+    return None if GPU else "Liger's kernels need a GPU"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--modes", nargs="+", choices=STEPS, default=list(STEPS))
-    parser.add_argument("--shape", choices=SHAPES, default="qwen2.5-0.5b", help="tiny needs no GPU")
+    parser.add_argument("--workload", choices=WORKLOADS, default="gsm8k", help="defaults for the flags below")
+    parser.add_argument("--lora", action="store_true")
+    parser.add_argument("--replay", action="store_true", help="stock too gets random tokens in place of a rollout")
+    parser.add_argument("--shape", choices=SHAPES, help="tiny needs no GPU")
     parser.add_argument("--prompts", type=int, default=8)
     parser.add_argument("--samples", type=int, default=8)
-    parser.add_argument("--prompt-length", type=int, default=128)
-    parser.add_argument("--new-tokens", type=int, default=256)
-    parser.add_argument("--micro-batch", type=int, default=16)
+    parser.add_argument("--prompt-length", type=int)
+    parser.add_argument("--new-tokens", type=int)
+    parser.add_argument("--micro-batch", type=int)
     parser.add_argument("--steps", type=int, help=f"2 or more; by default {STEPS}")
     parser.add_argument("--batching", type=json.loads, default={}, help="JSON: changes to ContinuousBatchingConfig")
+    parser.set_defaults(**WORKLOADS[parser.parse_args().workload])
     args = parser.parse_args()
     wait_for_turn()
     zero_batching_caches()
-    seconds = {}
-    for mode in args.modes:
+    patched: dict[str, float] = {}
+    for mode in (mode for mode in STEPS if mode in args.modes):
+        if mode == "liger" and (reason := why_no_liger()):
+            record(way=mode, skipped=reason)
+            continue
         with tempfile.TemporaryDirectory() as folder:
-            seconds[mode] = measure(mode, args, folder)
+            figures = measure(mode, args, folder)
         gc.collect()
-        ratio = {"over_patched": seconds[mode] / seconds["patched"]} if "patched" in seconds else {}
-        record(way=mode, seconds=seconds[mode], gib=torch.cuda.max_memory_allocated() / 2**30, **ratio)
+        patched = figures if mode == "patched" else patched
+        compared = [name for name in ("seconds", "update_seconds") if name in figures and patched]
+        ratios = {name.replace("seconds", "over_patched"): figures[name] / patched[name] for name in compared}
+        record(way=mode, **figures, gib=torch.cuda.max_memory_allocated() / 2**30, **ratios)
 
 
 if __name__ == "__main__":

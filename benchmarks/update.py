@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import torch
 
 import grpokern
-from grpokern._models.update import compile_layers
 from grpokern._score.head import linear_head
 from harness import record, wait_for_turn
 from shapes import build
@@ -85,7 +84,7 @@ def measure(label: str, model: Any, update: Callable[[], None], peer: Cost | Non
     return cost
 
 
-def run(name: str, work: Workload, shape: str, compiled: bool) -> None:
+def run(name: str, work: Workload, shape: str) -> None:
     torch.manual_seed(0)
     model = build(shape).to(work.weights).train()
     tokens = partial(torch.randint, model.config.vocab_size, device=model.device)
@@ -98,31 +97,17 @@ def run(name: str, work: Workload, shape: str, compiled: bool) -> None:
     measure(f"{name}, our head alone", model, partial(head, model, responses))
     for rows in work.micro_batches:
         measure(f"{name}, ours, {rows} rows at a time", model, partial(update, rows), peer)
-    if compiled:
-        compile_layers(model)
-        for rows in work.micro_batches:
-            measure(f"{name}, ours compiled, {rows} rows at a time", model, partial(update, rows), peer)
-
-
-def compile_ahead(work: Workload, shape: str) -> None:
-    """The layers of any depth share their compiled code."""
-    model = build(shape, num_hidden_layers=2).to(work.weights).train()
-    compile_layers(model)
-    responses = torch.randint(1000, (work.samples, work.response_length)).tolist()
-    ours(model, [[1] * work.prompt_length] * work.samples, responses, work.samples)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", default="qwen2.5-0.5b")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--compiled", nargs="*", choices=WORKLOADS, default=["gsm8k"], help="also with compiled layers")
+    parser.add_argument("--compiled", nargs="*", choices=WORKLOADS, help="ignored: the layers run in C")
     args = parser.parse_args()
-    for name in set(args.workloads) & set(args.compiled):
-        compile_ahead(WORKLOADS[name], args.shape)
     wait_for_turn()
     for name in args.workloads:
-        run(name, WORKLOADS[name], args.shape, name in args.compiled)
+        run(name, WORKLOADS[name], args.shape)
         torch.cuda.empty_cache()
 
 

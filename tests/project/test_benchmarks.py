@@ -67,6 +67,40 @@ def test_a_terminated_run_keeps_its_rows_and_leaves_no_process(script, monkeypat
         os.kill(results["ragged"]["rows"][0]["pid"], 0)
 
 
+def rows_of(module, monkeypatch, flags):
+    if module.GPU:
+        pytest.skip("the CPU's run checks the script")
+    rows = []
+    monkeypatch.setattr(module, "record", lambda **row: rows.append(row))
+    monkeypatch.setattr(sys, "argv", ["script", *flags.split()])
+    module.main()
+    return rows
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")
+def test_the_update_rates_count_useful_work(script, monkeypatch):
+    pytest.importorskip("peft")
+    (row,) = rows_of(script("update_rates"), monkeypatch, "--cases tiny")
+    size = script("shapes").build("tiny").num_parameters()
+    assert row["tflops"] * row["ms"] * 1e9 == pytest.approx(4 * size * 2 * (8 + 4 * 8))
+
+
+@pytest.mark.filterwarnings("error:grpokern")  # the clock must not turn off any part of the patch
+def test_a_trl_step_is_split_into_its_parts(script, monkeypatch):
+    pytest.importorskip("trl")
+    pytest.importorskip("peft")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # which the script sets, and this undoes
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    module = script("trl_step")
+    monkeypatch.setattr(module, "zero_batching_caches", lambda: None)
+    flags = "--workload lora --shape tiny --prompts 2 --prompt-length 4 --new-tokens 4 --steps 2 --replay"
+    patched, stock, liger = rows_of(module, monkeypatch, f"{flags} --modes liger stock patched")
+    assert sum(patched[f"{part}_seconds"] for part in module.PARTS) == pytest.approx(patched["seconds"])
+    assert stock["update_over_patched"] == stock["update_seconds"] / patched["update_seconds"]
+    assert not stock.keys() & {"seconds", "rollout_seconds", "over_patched"}
+    assert liger.keys() == {"way", "skipped"}
+
+
 def test_the_ragged_model_draws_its_lengths_and_counts_down(script):
     model = script("shapes").build("tiny", tie_word_embeddings=False)
     start = script("ragged").rig(model, cap=128)
