@@ -66,7 +66,8 @@ def zero_batching_caches() -> None:
 
     def start_zeroed(self: Any, *args: Any, **kwargs: Any) -> None:
         stock(self, *args, **kwargs)
-        torch._foreach_zero_([*self.key_cache, *self.value_cache])
+        if hasattr(self, "key_cache"):  # later releases have one tensor, which starts as zeros
+            torch._foreach_zero_([*self.key_cache, *self.value_cache])
 
     kind.__init__ = start_zeroed
 
