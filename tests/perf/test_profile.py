@@ -131,8 +131,7 @@ def test_advice_on_a_step_follows_its_numbers():
     assert "40% of the update, and otherwise waits" in advice_on([3, 0, 7, 0], 0.4)
     assert "--micro-batch-tokens" in advice_on([3, 0, 7, 0], 0.4, micro_batch_tokens=512)
     assert "--micro-batch-tokens" not in advice_on([3, 0, 7, 0], 0.95, micro_batch_tokens=512)
-    assert "--compile" in advice_on([3, 0, 7, 0], 0.95)
-    assert "--compile" not in advice_on([3, 0, 7, 0], 0.95, compile=True)
+    assert "--compile" not in advice_on([3, 0, 7, 0], 0.4)
 
 
 def test_advice_on_decode_follows_its_numbers(profiler):
@@ -165,6 +164,8 @@ def test_the_command_reports_both_steps(backend, tmp_path, capsys):
     assert [phase["name"] for phase in step["phases"]] == ["rollout", "reward", "update", "optimizer"]
     assert 0 < sum(phase["seconds"] for phase in step["phases"]) <= step["seconds"]
     assert [bool(step["phases"][index]["gpu_busy_seconds"]) for index in (0, 2, 3)] == [gpu] * 3
+
+    assert (report["update"]["rows"], report["update"]["why_no_ops"]) == (8, None)
 
     ops = {op["name"]: op for op in decode["ops"]}
     assert ops.keys() >= {*PRODUCTS, "attention", "sample"}

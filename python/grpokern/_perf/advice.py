@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from grpokern._perf.decode import Decode, Op
 from grpokern._perf.step import Step
+from grpokern._perf.update import Update
 from grpokern.training._config import Config
 
 _PRODUCTS = ("qkv", "o", "gate_up", "down", "head")
@@ -27,10 +28,10 @@ def on_step(step: Step, config: Config) -> Iterator[str]:
         )
     if (busy := phases["update"]["gpu_busy_seconds"]) is not None and shares["update"] > 0.25:
         busy /= phases["update"]["seconds"]
-        cures = ["--compile makes fewer and faster kernels"] * (not config.compile)
+        cures = []
         if busy < _HOST_BOUND:
             larger = "a larger --micro-batch-tokens, or 0," if config.micro_batch_tokens else "a larger batch"
-            cures.insert(0, f"{larger} gives each launch more work")
+            cures.append(f"{larger} gives each launch more work")
         if config.gradient_checkpointing and (step["peak_bytes"] or 0) < (step["device_bytes"] or 0) / 2:
             cures.append("over half of the memory is free, so --gradient-checkpointing may be needless")
         if cures:
@@ -51,6 +52,22 @@ def on_step(step: Step, config: Config) -> Iterator[str]:
             f"Responses fill {filled:.0%} of --max-new-tokens on average, and a rollout lasts as long as its longest. "
             "A lower limit ends the stragglers sooner, but cuts them off."
         )
+
+
+def on_update(update: Update, config: Config) -> Iterator[str]:
+    if count := update["layers_on_modules"]:
+        cure = "" if config.compile else " If that must stay, --compile gives those layers fewer kernels."
+        yield (
+            f"The training pass can't run {count} of {update['layers']} layers, since {update['why_on_modules']}.{cure}"
+        )
+    elif counted := [op for op in update["ops"] if op["roofline_seconds"]]:
+        ratio = sum(op["seconds"] for op in counted) / sum(op["roofline_seconds"] for op in counted)
+        worst = max(counted, key=lambda op: op["seconds"] - op["roofline_seconds"])
+        gap = (worst["seconds"] - worst["roofline_seconds"]) / update["seconds"]
+        ending = f". The largest gap is in {worst['name']}, {gap:.0%} of the update."
+        if ratio <= _NEAR_ROOFLINE:
+            ending = ", so faster kernels have little left to give."
+        yield f"The update's layers and head take {ratio:.2f} times their roofline{ending}"
 
 
 def on_decode(decode: Decode) -> Iterator[str]:

@@ -9,10 +9,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from grpokern import grpo
 from grpokern._models.loading import load_model
-from grpokern._perf.advice import on_decode, on_step
+from grpokern._perf.advice import on_decode, on_step, on_update
 from grpokern._perf.decode import Decode, DecodeProfiler
 from grpokern._perf.device import describe
 from grpokern._perf.step import Step, add_busy_times, time_step
+from grpokern._perf.update import Update, UpdateProfiler
 from grpokern._perf.workload import made_up_setup
 from grpokern.training._config import Config
 from grpokern.training._policy import load_policy
@@ -25,6 +26,7 @@ class Report(TypedDict):
     device: str
     data: str | None  # None for the made-up workload
     step: Step | None
+    update: Update | None
     decode: Decode
     advice: list[str]
 
@@ -46,18 +48,26 @@ def profile(
     # All plain timings come before the first trace, after which launches may stay slower.
     print("Timing the rollout", file=sys.stderr)
     options = {"temperature": config.temperature, **sampling}
-    profiler, step = DecodeProfiler(setup.model, prompts, config.group_size, config.max_new_tokens, **options), None
+    profiler = DecodeProfiler(setup.model, prompts, config.group_size, config.max_new_tokens, **options)
+    step, updater = None, None
     if not decode_only:
         print("Timing two training steps", file=sys.stderr)
-        step = time_step(setup, optimizer)
+        step, sampled = time_step(setup, optimizer)
+        updater = UpdateProfiler(setup, sampled)
     print("Tracing", file=sys.stderr)
     decode = profiler.finish()
+    update = updater.finish(decode["ceilings"]) if updater else None
     if step and ranks.device.type == "cuda":
         add_busy_times(step, setup, optimizer)
 
-    advice = [*(on_step(step, config) if step else []), *on_decode(decode)]
+    advice = [
+        *(on_step(step, config) if step else []),
+        *(on_update(update, config) if update else []),
+        *on_decode(decode),
+    ]
     data = None if prompt_length else config.data
-    return Report(model=config.model, device=describe(model.device), data=data, step=step, decode=decode, advice=advice)
+    device = describe(model.device)
+    return Report(model=config.model, device=device, data=data, step=step, update=update, decode=decode, advice=advice)
 
 
 def _model(config: Config, device: torch.device, decode_only: bool, random_weights: bool) -> Any:

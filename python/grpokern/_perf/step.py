@@ -6,7 +6,7 @@ import torch
 
 from grpokern import grpo
 from grpokern._perf.trace import busy_seconds, trace
-from grpokern.training import Setup
+from grpokern.training import Batch, Setup
 from grpokern.training._batch import describe
 from grpokern.training._clock import PHASES
 
@@ -26,15 +26,15 @@ class Step(TypedDict):
     device_bytes: int | None
 
 
-def time_step(setup: Setup, optimizer: torch.optim.Optimizer) -> Step:
-    """The second step: the first compiles, and makes the optimizer's state."""
+def time_step(setup: Setup, optimizer: torch.optim.Optimizer) -> tuple[Step, Batch]:
+    """The second step and its samples: the first warms up, and makes the optimizer's state."""
     device = setup.device
     gpu = device.type == "cuda"
     grpo._step(setup, optimizer, 1)
     if gpu:
         torch.cuda.reset_peak_memory_stats(device)
     metrics, sampled = grpo._step(setup, optimizer, 2)
-    return Step(
+    step = Step(
         seconds=metrics["step_seconds"],
         phases=[Phase(name=name, seconds=metrics[f"{name}_seconds"], gpu_busy_seconds=None) for name in PHASES],
         mean_length=describe(sampled)["length"],
@@ -42,6 +42,7 @@ def time_step(setup: Setup, optimizer: torch.optim.Optimizer) -> Step:
         peak_bytes=torch.cuda.max_memory_allocated(device) if gpu else None,
         device_bytes=torch.cuda.get_device_properties(device).total_memory if gpu else None,
     )
+    return step, sampled
 
 
 def add_busy_times(step: Step, setup: Setup, optimizer: torch.optim.Optimizer) -> None:

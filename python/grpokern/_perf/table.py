@@ -3,17 +3,22 @@
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
+from grpokern._perf.attribution import REST
 from grpokern._perf.decode import Decode, Kernel
 from grpokern._perf.profile import Report
 from grpokern._perf.step import Step
+from grpokern._perf.update import Update, UpdateOp
 
 _WIDTH = 110
+_KERNELS_SHOWN = 5  # of an op
 
 
 def as_text(report: Report) -> str:
     parts = [f"{report['model']} on {report['device']}"]
     if report["step"]:
         parts += _step(report["step"], report["data"])
+    if update := report.get("update"):
+        parts += _update(update)
     parts += _decode(report["decode"])
     parts.append("\n".join(["Advice", *(_wrap(f"- {sentence}", "  ") for sentence in report["advice"])]))
     return "\n\n".join(parts)
@@ -50,6 +55,68 @@ def _step(step: Step, data: str | None) -> Iterator[str]:
     busy = [seconds for phase in step["phases"] if (seconds := phase["gpu_busy_seconds"]) is not None]
     heads = ["phase", "ms", "share", "GPU busy ms", "of the phase"][: len(rows[0])]
     yield _columns([heads, *rows, row("a step", step["seconds"], sum(busy) if busy else None)])
+
+
+def _update(update: Update) -> Iterator[str]:
+    passes = f"{update['passes']} {'pass' if update['passes'] == 1 else 'passes'}"
+    text = (
+        f"The update, forward and backward: {update['rows']} rows, packed into {update['tokens']:,} tokens in "
+        f"{passes}. It takes {update['seconds'] * 1e3:,.1f} ms"
+    )
+    text += "." if update["busy_share"] is None else f", and the GPU is busy for {update['busy_share']:.1%} of that."
+    if update["layers_on_modules"]:
+        text += (
+            f" {update['layers_on_modules']} of {update['layers']} layers run on the model's own modules, since "
+            f"{update['why_on_modules']}. Their time is in '{REST}'."
+        )
+    yield _wrap(text)
+    if update["why_no_ops"]:
+        yield _wrap(
+            f"There is no table of its ops, since torch.profiler's trace does not match them: {update['why_no_ops']}. "
+            "Another profiler may hold CUPTI; if none does, its buffers may be full: profile fewer prompts."
+        )
+    else:
+        yield _columns(_update_rows(update))
+
+
+def _update_rows(update: Update) -> Iterator[list[str]]:
+    ops, busy = update["ops"], update["busy_seconds"]
+    total = max(update["seconds"], busy or 0)
+    heads = ["op" if busy is None else "op, kernel", "calls", "ms", "share", "TFLOP/s", "GB/s", "roofline"]
+    heads += ["registers", "spilled B"] * (busy is not None)
+
+    def row(name: str, calls: float, seconds: float, *rest: str) -> list[str]:
+        cells = [name, f"{calls:g}" if calls else "", f"{seconds * 1e3:,.2f}", f"{seconds / total:.1%}", *rest]
+        return cells + [""] * (len(heads) - len(cells))
+
+    def rates(chosen: list[UpdateOp], seconds: float) -> list[str]:
+        flops, size = sum(op["flops"] for op in chosen), sum(op["minimum_bytes"] for op in chosen)
+        if not (size and seconds):
+            return [""] * 3
+        least = sum(op["roofline_seconds"] for op in chosen)
+        arithmetic = f"{flops / seconds / 1e12:.3g}" if flops else ""
+        return [arithmetic, f"{size / seconds / 1e9:,.1f}", f"{least / seconds:.0%}"]
+
+    yield heads
+    for op in ops:
+        kernels, cells = op["kernels"], rates([op], op["seconds"])
+        if len(kernels) == 1:
+            yield row(
+                f"{op['name']}, {kernels[0]['name']}", op["calls"], op["seconds"], *cells, *_resources(kernels[0])
+            )
+            continue
+        yield row(op["name"], op["calls"], op["seconds"], *cells)
+        for kernel in kernels[:_KERNELS_SHOWN]:
+            yield row(f"  {kernel['name']}", kernel["launches"], kernel["seconds"], "", "", "", *_resources(kernel))
+        if others := kernels[_KERNELS_SHOWN:]:
+            yield row(f"  {len(others)} more", sum(k["launches"] for k in others), sum(k["seconds"] for k in others))
+    if busy is not None:
+        yield row("GPU idle", 0, total - busy)
+    yield row("the update", 0, total, *([""] * 3 if update["layers_on_modules"] else rates(ops, total)))
+
+
+def _resources(kernel: Kernel) -> list[str]:
+    return [] if kernel["registers"] is None else [str(kernel["registers"]), str(kernel["local_bytes"])]
 
 
 def _decode(decode: Decode) -> Iterator[str]:
@@ -99,9 +166,6 @@ def _op_rows(decode: Decode) -> Iterator[list[str]]:
         share = f"{roofline / seconds:.0%}" if seconds else ""
         return [f"{minimum / 1e6:,.1f}", f"{moved / 1e6:,.1f}", f"{flops / 1e9:,.2f}", share]
 
-    def resources(kernel: Kernel) -> list[str]:
-        return [] if kernel["registers"] is None else [str(kernel["registers"]), str(kernel["local_bytes"])]
-
     heads = ["op, kernel" if gpu else "op", "calls", "us", "share", "min MB", "moved MB", "GFLOP", "roofline", "bound"]
     heads += ["registers", "spilled B"] * gpu
     yield heads
@@ -112,10 +176,10 @@ def _op_rows(decode: Decode) -> Iterator[list[str]]:
         kernels, cells = op["kernels"], [*counted(*own), op["bound"]]
         if len(kernels) == 1:
             (kernel,) = kernels
-            yield row(f"{op['name']}, {kernel['name']}", kernel["launches"], op["seconds"], *cells, *resources(kernel))
+            yield row(f"{op['name']}, {kernel['name']}", kernel["launches"], op["seconds"], *cells, *_resources(kernel))
             continue
         yield row(op["name"], op["calls"], op["seconds"], *cells)
         for kernel in kernels:
-            yield row(f"  {kernel['name']}", kernel["launches"], kernel["seconds"], *[""] * 5, *resources(kernel))
+            yield row(f"  {kernel['name']}", kernel["launches"], kernel["seconds"], *[""] * 5, *_resources(kernel))
     calls = sum(sum(kernel["launches"] for kernel in op["kernels"]) or op["calls"] for op in ops)
     yield row("a step", calls, total, *counted(*(sum(column) for column in zip(*figures, strict=True))))

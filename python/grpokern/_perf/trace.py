@@ -1,5 +1,6 @@
 """torch.profiler's events as spans of time, and the spans of a graph replay matched to the engine's ops."""
 
+import os
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -27,13 +28,26 @@ class Launch(NamedTuple):
 
 def trace(work: Callable[[], object], device: torch.device, ranges: bool = False) -> tuple[list[Span], list[Span]]:
     """The GPU's kernels and copies during `work` by their starts, and if asked, the host's record_function ranges."""
-    activities = [ProfilerActivity.CUDA, *[ProfilerActivity.CPU] * ranges]
+    return _trace(work, device, [ProfilerActivity.CUDA, *[ProfilerActivity.CPU] * ranges], only_ranges=True)
+
+
+def trace_all(work: Callable[[], object], device: torch.device) -> tuple[list[Span], list[Span]]:
+    """As `trace`, with the host's ranges, ops and calls into CUDA. It also runs on a CPU."""
+    if device.type == "cpu":
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it reports the lack of a GPU as an error
+    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device.type == "cuda")]
+    return _trace(work, device, activities, only_ranges=False)
+
+
+def _trace(
+    work: Callable[[], object], device: torch.device, activities: list[ProfilerActivity], only_ranges: bool
+) -> tuple[list[Span], list[Span]]:
     profiler: Any = profile(activities=activities)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*Profiler clears events")
         with profiler:
             work()
-            torch.cuda.synchronize(device)
+            torch.get_device_module(device).synchronize(device)
     # The raw events: profiler.events() builds a tree, which takes minutes for a rollout's kernels.
     results = profiler.profiler.kineto_results
     zero = results.trace_start_ns()
@@ -41,7 +55,7 @@ def trace(work: Callable[[], object], device: torch.device, ranges: bool = False
     on_host: list[Span] = []
     for event in results.events():
         kernel, marked = event.device_type().name == "CUDA", event.is_user_annotation()
-        if kernel != marked:
+        if kernel != marked or not (kernel or only_ranges):
             start, end = (event.start_ns() - zero) / 1e9, (event.end_ns() - zero) / 1e9
             (on_device if kernel else on_host).append(Span(start, end, event.name(), event.correlation_id()))
     return sorted(on_device), on_host
@@ -74,17 +88,17 @@ def _match(spans: deque[Span], launches: Sequence[Launch]) -> list[tuple[Launch,
         library = launch.registers is None
         while spans and spans[0].name.startswith("Mem"):  # a memset or copy for the kernel that follows
             matched.append((launch, spans.popleft()))
-        if not spans or _is_ours(spans[0]) == library:
+        if not spans or is_ours(spans[0]) == library:
             return None
         matched.append((launch, spans.popleft()))
         # Between two calls of cuBLAS, only the name tells a split product's sum from the next product.
         alone = following is None or following.registers is not None
-        while library and spans and not _is_ours(spans[0]) and (alone or "reduce" in spans[0].name.lower()):
+        while library and spans and not is_ours(spans[0]) and (alone or "reduce" in spans[0].name.lower()):
             matched.append((launch, spans.popleft()))
     return None if spans else matched
 
 
-def _is_ours(span: Span) -> bool:
+def is_ours(span: Span) -> bool:
     return "gk::" in span.name
 
 
