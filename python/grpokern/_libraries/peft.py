@@ -1,18 +1,13 @@
 """PEFT's wrappers and layers as they stand at this moment, read without importing PEFT or changing them."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from grpokern._libraries.torch import children, defined_in, unwrap
+from grpokern._libraries.torch import defined_in, unwrap
 
 
-class LoraTerm(NamedTuple):
-    """It adds scale * b(a(x)) to its layer's output."""
-
-    a: Any
-    b: Any
-    scale: float
-    variant: object  # None, or such as DoRA's, which computes something else
-    dropout: Any  # the module that x goes through first
+# (a, b, scale, variant, dropout) adds scale * b(a(dropout(x))) to its layer's output, unless it has a variant, such as
+# DoRA's. It is no named tuple, since each call makes hundreds.
+LoraTerm = tuple[Any, Any, float, object, Any]
 
 
 def _is(module: Any, source: str, name: str) -> bool:
@@ -29,6 +24,8 @@ def base_model(model: Any) -> Any:
 
 def active_module(module: Any) -> Any:
     """The copy that runs, if `modules_to_save` has wrapped this module."""
+    if not module._modules:
+        return module
     module = unwrap(module)
     if type(module).__name__ != "ModulesToSaveWrapper":
         return module
@@ -58,16 +55,15 @@ def will_unmerge(module: Any) -> bool:
 
 def lora_terms(module: Any) -> tuple[Any, list[LoraTerm]]:
     """A LoRA layer's base layer, and what is added to that."""
-    parts = children(module)
-    firsts, seconds, dropouts = children(parts["lora_A"]), children(parts["lora_B"]), children(parts["lora_dropout"])
+    parts = module._modules
+    firsts, seconds, dropouts = parts["lora_A"]._modules, parts["lora_B"]._modules, parts["lora_dropout"]._modules
     # PEFT would unmerge a disabled layer. We never write to the model, so we subtract instead.
     if module.disable_adapters:
         sign, names = -1, module.merged_adapters
     else:
-        sign, names = 1, [] if module.merged else [key for key in module.active_adapters if key in firsts]
-    variants = module.lora_variant
-    terms = [
-        LoraTerm(firsts[key], seconds[key], sign * module.scaling[key], variants.get(key), dropouts[key])
-        for key in names
-    ]
+        sign, names = 1, () if module.merged_adapters else module.active_adapters
+    terms = []
+    for key in names:
+        if key in firsts:
+            terms.append((firsts[key], seconds[key], sign * module.scaling[key], module.lora_variant.get(key), dropouts[key]))
     return parts["base_layer"], terms

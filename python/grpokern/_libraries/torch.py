@@ -64,12 +64,11 @@ def own_tensors(module: nn.Module) -> tuple[Any, ...]:
 
 def optional_member(module: Any, name: str) -> Any:
     """`getattr(module, name, None)`, sooner."""
-    if isinstance(module, nn.Module) and not torch.compiler.is_compiling():
-        own = module.__dict__
-        if name in own:
-            return own[name]
-        if name in own["_modules"]:
-            return own["_modules"][name]
+    own = getattr(module, "__dict__", {})
+    if name in own:
+        return own[name]
+    if name in (modules := own.get("_modules", ())):
+        return modules[name]
     return getattr(module, name, None)
 
 

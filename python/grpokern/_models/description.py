@@ -88,7 +88,7 @@ class Family(NamedTuple):
 
     prefix: str  # of the names of its classes in transformers
     frame: Callable[[Any], Frame]  # from a ...ForCausalLM
-    layer: Callable[[Any], Layer]  # torch.compile traces this one
+    layer: Callable[[Any], Layer]
 
 
 class Description(NamedTuple):

@@ -37,16 +37,9 @@ class Unfit(Exception):
         return self.text.replace("{}", model.name_of(self.module))
 
 
-class Adapter(NamedTuple):
-    a: Any
-    b: Any
-    scale: float
-    dropout: float
-
-
-class Matrix(NamedTuple):
-    linear: Any
-    adapters: Sequence[Adapter]
+# Plain tuples, since each call makes hundreds.
+Adapter = tuple[Any, Any, float, float]  # two Linears, the scale and the rate of dropout
+Matrix = tuple[Any, tuple[Adapter, ...]]  # a Linear and its adapters
 
 
 class TrainedBlock(NamedTuple):
@@ -101,6 +94,7 @@ class _Reader:
         self._layer, self._prefix = layer, model.family.prefix
         self._skipped: list[Any] = []  # the modules that a stock layer would call, and the pass won't
         self._in_checkpoint = outer is not layer.module and _has_checkpoint(all_modules(outer))
+        self._stock_lora: type | None = None
         self._sizes = 0  # the matrices', all in one by bitwise or
 
     def layer(self, device: torch.device) -> TrainedLayer:
@@ -149,7 +143,7 @@ class _Reader:
     def _block(self, block: Block) -> TrainedBlock:
         linears = block.inputs if block.inputs[0].rows is None else block.inputs[:1]  # the rows of one matrix
         inputs, output = [self._matrix(part.module) for part in linears], self._matrix(block.output.module)
-        if max(sum([len(matrix.adapters) for matrix in inputs]), len(output.adapters)) > _grpokern.MOST_ADAPTERS:
+        if max(sum([len(adapters) for _, adapters in inputs]), len(output[1])) > _grpokern.MOST_ADAPTERS:
             raise Unfit(block.module, f"over {_grpokern.MOST_ADAPTERS} adapters share an input in {{}}")
         return TrainedBlock(self._norm(block.norm), inputs, output, block.residual_scale)
 
@@ -157,32 +151,31 @@ class _Reader:
         if type(module) is nn.Linear:
             rows, columns = _weight_of(module).shape
             self._sizes |= rows | columns
-            return Matrix(module, ())
-        if not peft.is_lora_linear(module):
-            inner = self._inside(module, peft.active_module)
-            _require(inner is not module, module)
-            return self._matrix(inner)
-        if not peft.is_lora_stock(module):
-            raise Unfit(module, "the forward of PEFT's LoRA layer was replaced")
+            return module, ()
+        if type(module) is not self._stock_lora:
+            if not peft.is_lora_linear(module):
+                inner = self._inside(module, peft.active_module)
+                _require(inner is not module, module)
+                return self._matrix(inner)
+            if not peft.is_lora_stock(module):
+                raise Unfit(module, "the forward of PEFT's LoRA layer was replaced")
+            self._stock_lora = type(module)
         if peft.will_unmerge(module):
             raise Unfit(module, "{} has an adapter that is merged and disabled")
         base, terms = peft.lora_terms(module)
         self._skipped.append(base)
-        linear, inner = self._matrix(base)
-        return Matrix(linear, [*inner, *[self._adapter(module, *term) for term in terms]])
-
-    def _adapter(self, module: Any, a: Any, b: Any, scale: float, variant: object, dropout: Any) -> Adapter:
-        if variant is not None:
-            raise Unfit(module, f"{{}} uses {type(variant).__name__}")
-        drops = type(dropout) is nn.Dropout
-        if (
-            not (type(a) is type(b) is nn.Linear and (drops or type(dropout) is nn.Identity))
-            or member(a, "bias") is not None
-        ):
-            raise Unfit(module, "an adapter of {} is not made of PEFT's usual parts")
-        _weight_of(a), _weight_of(b)
-        self._skipped += a, b, dropout
-        return Adapter(a, b, scale, dropout.p if drops and dropout.training else 0.0)
+        linear, adapters = self._matrix(base)
+        for a, b, scale, variant, dropout in terms:
+            if variant is not None:
+                raise Unfit(module, f"{{}} uses {type(variant).__name__}")
+            drops = type(dropout) is nn.Dropout
+            is_usual = type(a) is type(b) is nn.Linear and (drops or type(dropout) is nn.Identity)
+            if not is_usual or member(a, "bias") is not None:
+                raise Unfit(module, "an adapter of {} is not made of PEFT's usual parts")
+            _weight_of(a), _weight_of(b)
+            self._skipped += a, b, dropout
+            adapters += ((a, b, scale, dropout.p if drops and dropout.training else 0.0),)
+        return linear, adapters
 
 
 def _has_checkpoint(modules: list[nn.Module]) -> bool:

@@ -64,7 +64,7 @@ class Pass:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def run(self, layer: TrainedLayer, index: int, hidden: Tensor) -> Tensor:
         """Returns fp32. Like a rollout, it never rounds the residual or what is added to it."""
-        kind, dtype = self.device.type, member(layer.attention.output.linear, "weight").dtype
+        kind, dtype = self.device.type, member(layer.attention.output[0], "weight").dtype
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else dtype
         check_dtype(self.device, dtype)
         parameters = Parameters(layer, index, dtype, self._rope)

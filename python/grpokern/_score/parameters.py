@@ -30,13 +30,13 @@ class Parameters:
         self._dtypes = dtype, torch.float32
         described, norms = layer.described.attention, layer.head_norms
         attention, mlp = self._block(layer.attention), self._block(layer.mlp)
-        q_width = member(layer.attention.output.linear, "weight").shape[1]
+        q_width = member(layer.attention.output[0], "weight").shape[1]
         kv_width = (sum(self.tensors[place].shape[0] for place in self.siblings[0]) - q_width) // 2
         self.heads = q_width // described.head_dim, kv_width // described.head_dim, described.head_dim
         gains = [self._place(member(norm.module, "weight")) for norm in norms] or [-1, -1]
         eps = norms[0].eps if norms else 0.0
         # Frozen weights mean that memory is short. But a narrow model's product can't hide writing it again.
-        down = member(layer.mlp.output.linear, "weight")
+        down = member(layer.mlp.output[0], "weight")
         keeps_mixed = down.requires_grad or down.shape[0] < _NARROW
         rotation = rope if described.rope else (None, 1.0)
         self.description = index, attention, mlp, *self.heads, described.scale, *gains, eps, *rotation, keeps_mixed
@@ -55,13 +55,14 @@ class Parameters:
         return gain, block.norm.eps, inputs, (self._matrix(block.output),), block.residual_scale
 
     def _matrix(self, matrix: Matrix) -> tuple[int, int, tuple[Any, ...]]:
-        bias, adapters = member(matrix.linear, "bias"), []
-        for a, b, scale, dropout in matrix.adapters:
+        linear, terms = matrix
+        bias, adapters = member(linear, "bias"), []
+        for a, b, scale, dropout in terms:
             adapters.append((self._place(member(a, "weight")), self._place(member(b, "weight")), scale, dropout))
             self.has_dropout |= dropout > 0
             if (added := member(b, "bias")) is not None:
                 bias = scale * added if bias is None else bias + scale * added
-        return self._place(member(matrix.linear, "weight")), self._place(bias), tuple(adapters)
+        return self._place(member(linear, "weight")), self._place(bias), tuple(adapters)
 
 
 def empty_gradients(

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from grpokern._libraries.torch import member
 from grpokern._libraries.torch import optional_member as part
 from grpokern._models.description import MLP, Attention, Block, Family, Frame, Layer, Linear, Norm
 
@@ -14,8 +15,8 @@ def norm(parent: Any, name: str) -> Norm:
 def attention(
     layer: Any, *, normed: bool = False, rope: bool = True, window: int | None = None, residual_scale: float = 1.0
 ) -> Attention:
-    module = layer.self_attn
-    q, k, v, o = (Linear(part(module, name)) for name in ("q_proj", "k_proj", "v_proj", "o_proj"))
+    module = member(layer, "self_attn")
+    q, k, v, o = [Linear(part(module, name)) for name in ("q_proj", "k_proj", "v_proj", "o_proj")]
     return Attention(
         block=Block(module, norm(layer, "input_layernorm"), (q, k, v), o, residual_scale),
         head_dim=part(module, "head_dim"),
@@ -30,7 +31,7 @@ def attention(
 
 def mlp(layer: Any, *, residual_scale: float = 1.0) -> MLP:
     module = part(layer, "mlp")
-    gate, up, down = (Linear(part(module, name)) for name in ("gate_proj", "up_proj", "down_proj"))
+    gate, up, down = [Linear(part(module, name)) for name in ("gate_proj", "up_proj", "down_proj")]
     block = Block(module, norm(layer, "post_attention_layernorm"), (gate, up), down, residual_scale)
     return MLP(block, part(module, "act_fn"))
 
