@@ -1,4 +1,5 @@
 import gc
+import signal
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,6 +60,12 @@ def gpu(request, monkeypatch):
 def backend(request, monkeypatch):
     """Each back end once, for what depends on neither path nor dtype."""
     return select(request.param, monkeypatch)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def interruptible():
+    """A shell's background job starts with Ctrl-C ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -76,9 +76,7 @@ def test_the_worker_outlasts_a_scheduler_s_signal_and_is_replaced_if_killed():
     assert processes()[0] != before[0]
 
 
-def test_ctrl_c_leaves_no_reply_behind(monkeypatch, request):
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+def test_ctrl_c_leaves_no_reply_behind(monkeypatch):
     check()
     monkeypatch.setattr(_verify, "SECONDS", 600)
     threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()

@@ -42,13 +42,15 @@ def test_learns_and_saves(backend, config, tmp_path):
     )
 
 
-def test_compiled_run_equals_an_eager_one(config, tmp_path):
+@pytest.mark.parametrize("on_modules", [False, True], ids=["on the pass", "on the model's modules"])
+def test_compiled_run_equals_an_eager_one(config, tmp_path, monkeypatch, on_modules):
+    monkeypatch.setattr("grpokern._models.trained.has_global_hooks", lambda: on_modules)
     eager = grpo.train(replace(config, out=tmp_path / "eager"), low_token, ROWS)
     torch.compiler.reset()
     graphs = []
     with torch.compiler.set_stance(force_backend=lambda graph, _: graphs.append(graph) or graph):
         compiled = grpo.train(replace(config, compile=True), low_token, ROWS)
-    assert len(graphs) == 1
+    assert len(graphs) == on_modules
     assert records(compiled) == [pytest.approx(row, abs=1e-5) for row in records(eager)]
 
 
