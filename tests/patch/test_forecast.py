@@ -116,7 +116,8 @@ def test_a_trainers_offload_setting_outlasts_a_rollout(tmp_path, backend):
     settings = {"max_steps": 1, "gradient_checkpointing_kwargs": {"offload": True}}
     trainer = grpokern.patch(make_trainer(tmp_path, target=backend, **settings), strict=True)
     assert train(trainer).passes
-    assert [layer.offloads for layer in trained_layers(describe(trainer.model), backend.device)] == [True, True]
+    layers = trained_layers(trainer.model, describe(trainer.model), backend.device, True)
+    assert [layer.offloads for layer in layers] == [True, True]
 
 
 def test_a_head_size_that_the_gpu_lacks_is_known_at_patch(tmp_path, backend):

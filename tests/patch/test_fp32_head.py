@@ -10,6 +10,7 @@ import grpokern
 from grpokern._models.decoder import describe
 from grpokern._models.weights import read_weights
 from grpokern._score import scoring_head
+from hub import hub  # noqa: F401
 from models import tiny_model
 from passes import layer_calls
 from trainers import assert_same, complete_with, flat, make_trainer, peft, recorded_rollouts, replay, train

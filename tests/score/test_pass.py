@@ -241,6 +241,20 @@ def test_checkpointing_follows_the_models_switch():
         assert calls == (expected or {"saving": 3, "backward": 3})
 
 
+@pytest.mark.parametrize("offload", [False, True])
+def test_saved_tensor_hooks_get_no_weight_and_no_parked_input(backend, offload):
+    model, rows = checkpointed(tiny_model("qwen3", backend), offload=offload), rows_of((8, [1024] * 2))
+    weights, packed = {weight.data_ptr() for weight in model.model.layers.parameters()}, []
+    expected = gradients(model, loss_of(ours(model, *rows)))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: packed.append(x) or x.clone(), lambda x: x):
+        loss = loss_of(ours(model, *rows))
+    assert not any(x.data_ptr() in weights or x.is_pinned() for x in packed)
+    for name, gradient in gradients(model, loss).items():
+        assert (gradient - expected[name]).norm() <= 0.02 * expected[name].norm(), name
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+
+
 def test_offloading_parks_the_layers_inputs(gpu):
     model, rows, held = tiny_model("qwen3", gpu, hidden_size=512, num_hidden_layers=12), rows_of((8, [1024] * 4)), []
     for offload in False, False, True:
@@ -287,45 +301,6 @@ def test_weights_of_any_layout(backend):
     mlp.down_proj.weight.data = torch.cat([weight.new_zeros(1), weight.flatten()])[1:].view_as(weight)
     with torch.no_grad():
         assert torch.equal(*(ours(each, [[1, 2]], [[3, 4]])[0] for each in (model, tiny_model("qwen2", backend))))
-
-
-@pytest.mark.parametrize("hooked", range(3))
-def test_one_layer_on_its_own_modules_among_others(backend, hooked):
-    model = checkpointed(tiny_model("qwen3", backend, num_hidden_layers=3))
-    model.model.layers[hooked].mlp.register_forward_hook(lambda _, __, out: out / 2)
-    with layer_calls() as calls:
-        (assert_each_as_near_as_stock if backend.device.type == "cuda" else assert_matches_stock)(model, ragged())
-    assert calls["forward"] == calls["recomputing"] == (4 if backend.device.type == "cuda" else 2)
-
-
-@pytest.mark.parametrize("change", ["activation", "rope", "merged and disabled"])
-def test_other_arithmetic_runs_on_the_models_own_modules(change):
-    model = with_lora(tiny_model("llama", hidden_act="gelu" if change == "activation" else "silu"), bias="none")
-    if change == "rope":
-        model.base_model.model.model.rotary_emb.register_forward_hook(lambda _, __, out: (out[0], -out[1]))
-    with layer_calls() as calls:
-        if change == "merged and disabled":
-            model.merge_adapter()
-            with model.disable_adapter():
-                rows = ragged()
-                torch.testing.assert_close(ours(model, *rows), stock(tiny_model("llama"), *rows), atol=1e-3, rtol=0)
-        else:
-            assert_matches_stock(model, ragged())
-    assert not calls
-
-
-def test_a_body_that_calls_its_layers_in_another_order():
-    model = tiny_model("llama", num_hidden_layers=3)
-    body, forward = model.model, model.model.forward
-
-    def backwards(*args, **kwargs):
-        with mock.patch.dict(vars(body), layers=list(body.layers)[::-1]):
-            return forward(*args, **kwargs)
-
-    body.forward = backwards
-    with layer_calls() as calls:
-        assert_matches_stock(model, ragged())
-    assert calls["backward"] == 3
 
 
 def test_the_ordinary_path_leaves_nothing_behind(monkeypatch):

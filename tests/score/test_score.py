@@ -2,7 +2,6 @@ import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from functools import wraps
-from unittest import mock
 
 import pytest
 import torch
@@ -422,16 +421,6 @@ def test_a_projection_that_cannot_be_joined(change):
         expected = ours(model, *rows)
         part.weight = torch.nn.Parameter(change(part.weight))
         torch.testing.assert_close(ours(model, *rows), expected, atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_plain_layers_skip_hfs_rope(family):
-    model, rows = tiny_model(family), ragged()
-    with mock.patch(f"{type(model).__module__}.apply_rotary_pos_emb", side_effect=LookupError):
-        actual = ours(model, *rows)
-        with pytest.raises(LookupError):  # HF's own layers do meet the trap
-            stock(model, *rows)
-    torch.testing.assert_close(actual, stock(model, *rows), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("change", [lambda logits: 5 * logits.tanh(), lambda logits: logits.mul_(2)])

@@ -122,7 +122,7 @@ def test_checkpointing_runs_layers_twice_and_leaves_dropout_off():
 @pytest.mark.parametrize("offload", [False, True])
 def test_offloading_reaches_the_training_pass(offload):
     model = prepare(tiny_model("qwen2"), gradient_checkpointing=not offload, offload_checkpoints=offload).model
-    layers = trained_layers(describe(model), model.device)
+    layers = trained_layers(model, describe(model), model.device, False)
     assert [(layer.checkpoints, layer.offloads) for layer in layers] == [(True, offload)] * 2
 
 

@@ -4,7 +4,6 @@ from typing import Any
 
 from grpokern._libraries.torch import defined_in, unwrap
 
-
 # (a, b, scale, variant, dropout) adds scale * b(a(dropout(x))) to its layer's output, unless it has a variant, such as
 # DoRA's. It is no named tuple, since each call makes hundreds.
 LoraTerm = tuple[Any, Any, float, object, Any]
@@ -65,5 +64,7 @@ def lora_terms(module: Any) -> tuple[Any, list[LoraTerm]]:
     terms = []
     for key in names:
         if key in firsts:
-            terms.append((firsts[key], seconds[key], sign * module.scaling[key], module.lora_variant.get(key), dropouts[key]))
+            terms.append(
+                (firsts[key], seconds[key], sign * module.scaling[key], module.lora_variant.get(key), dropouts[key])
+            )
     return parts["base_layer"], terms

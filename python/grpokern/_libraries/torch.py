@@ -42,6 +42,16 @@ def was_never_written(tensor: Tensor) -> bool:
     return not tensor.is_inference() and tensor._version == 0
 
 
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    """They rise with each change in place."""
+    return [tensor._version for tensor in tensors]
+
+
+def backward_keeps_graph() -> bool:
+    """Whether the backward pass that is running has `retain_graph`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
 def local_part(tensor: Any) -> Any:
     """This rank's shard of a DTensor, with no autograd node; any other tensor as it is."""
     return tensor._local_tensor if hasattr(tensor, "placements") else tensor
@@ -118,10 +128,6 @@ def compiled_module(module: nn.Module) -> Any:
     return module._modules.get("_orig_mod")
 
 
-def is_compiled(function: Any) -> bool:
-    return hasattr(function, "_torchdynamo_orig_callable")
-
-
 def checkpointed_module(module: nn.Module) -> Any:
     """What `module` wraps, if it is torch's CheckpointWrapper. Otherwise None."""
     forward = type(module).forward
@@ -146,6 +152,10 @@ def unwrap(module: Any) -> Any:
     while "_checkpoint_wrapped_module" in module._modules and type(module).forward.__module__ == _CHECKPOINTING:
         module = unwrap_whole(module._checkpoint_wrapped_module)
     return module
+
+
+def input_hooks(module: nn.Module) -> list[Any]:
+    return list(module._forward_pre_hooks.values())
 
 
 def output_hooks(module: nn.Module) -> list[Any]:

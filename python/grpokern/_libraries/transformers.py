@@ -5,6 +5,7 @@ from typing import Any
 
 _INERT_HOOKS = ("make_inputs_require_grads", "make_inputs_require_grad", "output_capturing_hook")
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # a layer's, given a partial of its call and the hidden states
+ROTATE = "apply_rotary_pos_emb"  # the global in a family's source file that applies RoPE
 REGISTRY = "ALL_ATTENTION_FUNCTIONS"  # the global in which a family's source file looks up its attention function
 
 

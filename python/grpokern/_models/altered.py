@@ -1,6 +1,6 @@
 """Finds code that was put into a model, and looks through what libraries put there without changing its maths."""
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -13,9 +13,12 @@ from grpokern._libraries.kernels import FUNCTIONS, kernel_functions, kernel_of
 from grpokern._libraries.peft import active_module
 from grpokern._libraries.torch import (
     all_modules,
+    checkpointed_module,
     compiled_module,
+    defined_in,
     forward_hooks,
     has_backward_hooks,
+    input_hooks,
     is_copy_of,
     not_bare,
     output_hooks,
@@ -71,7 +74,24 @@ def own_class(module: Any, name: str) -> type:
 def is_stock(module: Any, name: str) -> bool:
     """Whether its `forward` is that of the library's class of this name."""
     forward: Any = getattr(type(module), "forward", None)
-    return getattr(forward, "__qualname__", "") == f"{name}.forward" and forward.__module__.startswith(_LIBRARIES)
+    return getattr(forward, "__qualname__", "") == f"{name}.forward" and is_library_code(forward)
+
+
+@lru_cache(256)
+def is_library_code(function: Any) -> bool:
+    """With all that it wraps. `kernels` turns some functions into modules."""
+    source = defined_in(function) or type(function).__module__
+    inner = getattr(function, "__dict__", {}).get("__wrapped__")
+    return source.startswith(("torch.", "transformers.", "kernels.")) and (inner is None or is_library_code(inner))
+
+
+def why_it_may_interfere(module: nn.Module) -> str | None:
+    """For a layer or a module around it: code that runs before the layer, and might change it or run it again later."""
+    if not all(is_inert_hook(hook) or ignores_values(hook) for hook in input_hooks(module)):
+        return "{} has a forward pre-hook"
+    if checkpointed_module(module) is not None:
+        return "{} is checkpointed as a whole"
+    return _other_forward(module) if "forward" in vars(module) and compiled_module(module) is None else None
 
 
 def is_silu(activation: Any) -> bool:

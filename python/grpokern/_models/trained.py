@@ -14,13 +14,19 @@ from grpokern._libraries.torch import (
     checkpointed_module,
     children,
     has_global_hooks,
-    is_linear_stock,
     member,
     not_bare,
     unwrap,
 )
-from grpokern._libraries.transformers import offloads_checkpoints
-from grpokern._models.altered import is_silu, is_stock, own_class, why_it_must_run
+from grpokern._libraries.transformers import ROTATE, offloads_checkpoints, source_of
+from grpokern._models.altered import (
+    is_library_code,
+    is_silu,
+    is_stock,
+    own_class,
+    why_it_may_interfere,
+    why_it_must_run,
+)
 from grpokern._models.description import Block, Description, Layer, Norm
 
 _TENSORS = (nn.Parameter, torch.Tensor)
@@ -34,7 +40,8 @@ class Unfit(Exception):
         self.module, self.text = module, text
 
     def reason(self, model: Description) -> str:
-        return self.text.replace("{}", model.name_of(self.module))
+        is_inside = any(module is self.module for module in model.decoder.modules())
+        return self.text.replace("{}", model.name_of(self.module) if is_inside else "the model")
 
 
 # Plain tuples, since each call makes hundreds.
@@ -60,27 +67,49 @@ class TrainedLayer(NamedTuple):
     offloads: bool  # its checkpoint
 
 
-def trained_layers(model: Description, device: torch.device) -> Iterator[TrainedLayer | Unfit]:
+def trained_layers(
+    wrapped: nn.Module, model: Description, device: torch.device, autocast: bool
+) -> Iterator[TrainedLayer | Unfit]:
     """Each is looked at only when it is asked for, so that a GPU can work on the ones before it meanwhile."""
-    unfit = _why_none(model)
+    unfit = _why_not_around(wrapped, model) or _why_not_within(model)
     for outer, layer in zip(model.frame.layers, model.layers, strict=False):
         try:
-            found = unfit or _Reader(model, outer, layer).layer(device)
+            found = unfit or _Reader(model, outer, layer, autocast).layer(device)
         except Unfit as error:
             found = Unfit(error.module, error.text)  # without the traceback, which would hold the model
         yield found
 
 
-def _why_none(model: Description) -> Unfit | None:
+def _path_to(goal: nn.Module, module: nn.Module) -> list[nn.Module]:
+    """The modules that hold `goal`, outermost first."""
+    parts = [part for part in children(module).values() if part is not None]
+    if goal in parts:
+        return [module]
+    return next(([module, *path] for part in parts if (path := _path_to(goal, part))), [])
+
+
+def _why_not_around(wrapped: nn.Module, model: Description) -> Unfit | None:
+    """The pass reads a layer just before its turn, and is there for one call. Other code might upset either."""
+    path = _path_to(model.frame.layers, wrapped)
+    for module, kind in (model.decoder, "ForCausalLM"), (path[-1], "Model"):
+        if not is_stock(module, model.family.prefix + kind):
+            return Unfit(module, "{} has a forward of its own")
+    return next((Unfit(module, text) for module in path if (text := why_it_may_interfere(module))), None)
+
+
+def _why_not_within(model: Description) -> Unfit | None:
     if has_global_hooks():
         return Unfit(model.decoder, "there is a hook on all modules")
-    if not is_linear_stock():
-        return Unfit(model.decoder, "the forward of nn.Linear was replaced")
+    for kind in nn.Linear, nn.Dropout, nn.Identity:
+        if not is_library_code(kind.forward):
+            return Unfit(model.decoder, f"the forward of nn.{kind.__name__} was replaced")
     if model.frame.rope is None:
         return None
     rope = unwrap(model.frame.rope)
     if not is_stock(rope, f"{model.family.prefix}RotaryEmbedding") or rope.inv_freq.requires_grad:
         return Unfit(rope, "{} is not transformers' own fixed RoPE")
+    if not is_library_code(source_of(type(rope)).get(ROTATE)):
+        return Unfit(rope, f"transformers' {ROTATE} was replaced")
     return next((Unfit(part, text) for part in (model.frame.rope, rope) if (text := why_it_must_run(part))), None)
 
 
@@ -90,10 +119,11 @@ def _require(is_plain: bool, module: Any) -> None:
 
 
 class _Reader:
-    def __init__(self, model: Description, outer: Any, layer: Layer) -> None:
-        self._layer, self._prefix = layer, model.family.prefix
+    def __init__(self, model: Description, outer: Any, layer: Layer, autocast: bool) -> None:
+        self._layer, self._prefix, self._autocast = layer, model.family.prefix, autocast
         self._skipped: list[Any] = []  # the modules that a stock layer would call, and the pass won't
-        self._in_checkpoint = outer is not layer.module and _has_checkpoint(all_modules(outer))
+        self._wrappers = [] if outer is layer.module else _path_to(layer.module, outer)
+        self._in_checkpoint = _has_checkpoint(self._wrappers)
         self._stock_lora: type | None = None
         self._sizes = 0  # the matrices', all in one by bitwise or
 
@@ -102,7 +132,10 @@ class _Reader:
         module, attention, mlp = layer
         if own_class(module, f"{prefix}DecoderLayer").__name__ != f"{prefix}DecoderLayer" or "forward" in vars(module):
             raise Unfit(module, "{} has code of its own")
-        for kind, container in layer.containers.items():  # the layer's own hooks will run
+        for part in *self._wrappers, module:
+            if checkpointed_module(part) is None and (text := why_it_may_interfere(part)):
+                raise Unfit(part, text)
+        for kind, container in layer.containers.items():  # the layer's other hooks will run
             inner = container if container is module else self._inside(container, unwrap)
             _require(is_stock(inner, prefix + kind), container)
             self._skipped += [part for part in children(inner).values() if part is not None]
@@ -137,7 +170,7 @@ class _Reader:
     def _norm(self, norm: Norm) -> Norm:
         module = self._inside(norm.module, peft.active_module)
         _require(is_stock(module, f"{self._prefix}RMSNorm"), module)
-        _weight_of(module)
+        _weight_of(module, 1)
         return Norm(module, norm.eps)
 
     def _block(self, block: Block) -> TrainedBlock:
@@ -149,7 +182,7 @@ class _Reader:
 
     def _matrix(self, module: Any) -> Matrix:
         if type(module) is nn.Linear:
-            rows, columns = _weight_of(module).shape
+            rows, columns = _weight_of(module, 2).shape
             self._sizes |= rows | columns
             return module, ()
         if type(module) is not self._stock_lora:
@@ -170,9 +203,12 @@ class _Reader:
                 raise Unfit(module, f"{{}} uses {type(variant).__name__}")
             drops = type(dropout) is nn.Dropout
             is_usual = type(a) is type(b) is nn.Linear and (drops or type(dropout) is nn.Identity)
-            if not is_usual or member(a, "bias") is not None:
+            if not is_usual or member(a, "bias") is not None or isinstance(scale, torch.Tensor):
                 raise Unfit(module, "an adapter of {} is not made of PEFT's usual parts")
-            _weight_of(a), _weight_of(b)
+            dtypes = _weight_of(a, 2).dtype, _weight_of(b, 2).dtype
+            # Its gradients would underflow between the two matrices, where PEFT's own code has fp32.
+            if not self._autocast and torch.float32 in dtypes and member(linear, "weight").dtype == torch.float16:
+                raise Unfit(module, "{} has an fp32 adapter on float16 weights, without autocast")
             self._skipped += a, b, dropout
             adapters += ((a, b, scale, dropout.p if drops and dropout.training else 0.0),)
         return linear, adapters
@@ -182,9 +218,9 @@ def _has_checkpoint(modules: list[nn.Module]) -> bool:
     return any(checkpointed_module(module) is not None for module in modules)
 
 
-def _weight_of(module: Any) -> Any:
+def _weight_of(module: Any, axes: int) -> Any:
     weight = member(module, "weight")
     is_plain = type(weight) in _TENSORS or hasattr(weight, "placements")  # FSDP2 will gather it
-    if not is_plain or weight.dtype not in _FLOATS or weight.layout is not torch.strided:
+    if not is_plain or weight.dtype not in _FLOATS or weight.layout is not torch.strided or weight.ndim != axes:
         raise Unfit(module, "the weight of {} is not a dense tensor of 16 or 32 bits")
     return weight

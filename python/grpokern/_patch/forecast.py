@@ -16,11 +16,10 @@ from grpokern._models.altered import NOISE
 from grpokern._models.decoder import check_device, check_positions, describe
 from grpokern._models.description import Description
 from grpokern._models.sharding import sharded_units
-from grpokern._models.trained import Unfit
+from grpokern._models.trained import Unfit, trained_layers
 from grpokern._models.weights import layer_dtype, survey_weights
 from grpokern._patch.generate import check_generation
 from grpokern._score.attention import attention_sources
-from grpokern._score.routing import choose
 from grpokern._score.score import check_model, check_temperature
 from grpokern.ops._dualkv import Layout, dualkv_attention
 
@@ -76,7 +75,11 @@ def why_no_scores(trainer: Any) -> str | None:
 def how_layers_run(trainer: Any) -> str:
     """In the log-prob passes of a trainer that `why_no_scores` has no reason against."""
     described = describe(trainer.model)
-    layers = list(choose(trainer.model, described, _destination(trainer) or described.decoder.device))
+    device, autocast = (
+        _destination(trainer) or described.decoder.device,
+        trainer.accelerator.mixed_precision in _AUTOCAST,
+    )
+    layers = list(trained_layers(trainer.model, described, device, autocast))
     unfit = [layer for layer in layers if isinstance(layer, Unfit)]
     if not unfit:
         return "layers run on the training pass"

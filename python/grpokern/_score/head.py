@@ -244,16 +244,16 @@ def linear_head(
     targets: Tensor,
     temperature: float,
     others: Others | None = None,
-    layer_dtype: torch.dtype = torch.float32,
+    rounded_to: torch.dtype = torch.float32,
 ) -> tuple[Tensor, ...]:
     """Each row's log-prob of its target, and entropy, under softmax((hidden W^T + bias) / temperature).
 
     With `others`, then their log-probs and the ids of the likeliest. An fp32 weight is multiplied in the dtype of
-    autocast, or else of the layers, as in a rollout.
+    autocast, or else in `rounded_to`.
     """
     device = hidden.device.type
     # The op casts for itself, so the gradient of an fp32 weight is not rounded to the autocast dtype.
-    dtype = layer_dtype if weight.dtype == torch.float32 else weight.dtype
+    dtype = rounded_to if weight.dtype == torch.float32 else weight.dtype
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else dtype
     top_k, candidates = others or (0, None)
     frozen = not (weight.requires_grad or (bias is not None and bias.requires_grad))

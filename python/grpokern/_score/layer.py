@@ -9,7 +9,7 @@ from torch import Tensor
 
 import _grpokern
 from grpokern._base.device import queue_of
-from grpokern._libraries.torch import member
+from grpokern._libraries.torch import backward_keeps_graph, member, versions
 from grpokern._models.description import Description
 from grpokern._models.trained import TrainedLayer
 from grpokern._score.attention import check_dtype
@@ -111,20 +111,27 @@ class _Layer(torch.autograd.Function):
         ctx: Any, call: _Call, layer: TrainedLayer, siblings: list[list[int]], residual: Tensor, *tensors: Tensor
     ) -> Tensor:
         parks = layer.offloads and residual.is_cuda
-        with call.shared.parking.leaving(residual) if parks else nullcontext((None, residual)) as (ctx.parked, kept):
+        with call.shared.parking.leaving(residual) if parks else nullcontext() as parked:
             out, saved = call.run(residual, tensors, None if layer.checkpoints else True)
-        ctx.call, ctx.siblings = call, siblings
-        ctx.save_for_backward(kept, saved, *tensors)
+        # Saved-tensor hooks get neither the weights, which they would copy about, nor a copy that is still under way.
+        ctx.call, ctx.siblings, ctx.held = call, siblings, (tensors, versions(tensors), parked)
+        ctx.save_for_backward(None if parks else residual, saved)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("score has no second derivative: create_graph must be False")
-        kept, saved, *tensors = ctx.saved_tensors
+        kept, saved = ctx.saved_tensors
+        if ctx.held is None:
+            raise RuntimeError("Trying to backward through the graph a second time: the first needs retain_graph=True")
+        tensors, before, parked = ctx.held
+        if versions(tensors) != before:
+            raise RuntimeError("a layer's parameter was modified by an inplace operation between score() and backward")
+        if not backward_keeps_graph():
+            ctx.held = None
         _, _, _, more, *needed = ctx.needs_input_grad
         gradients = empty_gradients(tensors, needed, ctx.siblings)
-        parking = ctx.call.shared.parking
-        with nullcontext(kept) if ctx.parked is None else parking.returning(ctx.parked, kept, more=more) as residual:
-            d_residual, _ = ctx.call.run(residual, tuple(tensors), saved, readable(d_out), gradients)
+        with ctx.call.shared.parking.returning(*parked, more=more) if parked else nullcontext(kept) as residual:
+            d_residual, _ = ctx.call.run(readable(residual), tensors, saved, readable(d_out), gradients)
         return None, None, None, d_residual if more else None, *gradients

@@ -28,7 +28,7 @@ def _copying(to: Tensor, source: Tensor, device: torch.device) -> Iterator[None]
 
 
 class Parking:
-    """Of one pass. Autograd owns the host's copies, so that they go when backward is done with them."""
+    """Of one pass. Each layer's node owns its copy, so that it goes when backward is done with it."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

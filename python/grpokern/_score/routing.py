@@ -4,7 +4,6 @@ The model is still called, so the hooks of DDP, FSDP2 and autocast run around it
 with the call as a keyword, and calls without that keyword run the stock layers.
 """
 
-import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -19,28 +18,16 @@ from grpokern._libraries.torch import (
     checkpointed_module,
     children,
     compiled_module,
-    is_compiled,
 )
 from grpokern._libraries.transformers import CHECKPOINT_FUNCTION
-from grpokern._models.altered import is_stock
 from grpokern._models.description import Description
 from grpokern._models.trained import TrainedLayer, Unfit, trained_layers
-from grpokern._models.weights import layer_dtype
 from grpokern._score.attention import route_attention
 from grpokern._score.layer import Pass
 from grpokern._score.shadows import Shadow
 from grpokern.ops._dualkv import Layout
 
 _KEYWORD = "grpokern_pass"
-
-
-def choose(model: nn.Module, described: Description, device: torch.device) -> Iterator[TrainedLayer | Unfit]:
-    """For each layer, what the pass needs of it, or why its own modules must run."""
-    for module in _around_layers(model, described):
-        forward = vars(module).get("forward")
-        if forward and compiled_module(module) is None and is_compiled(inspect.unwrap(forward, stop=is_compiled)):
-            return iter([Unfit(described.decoder, "a forward around the layers is compiled")] * len(described.layers))
-    return trained_layers(described, device)
 
 
 def route(
@@ -51,16 +38,12 @@ def route(
     # missed the layout fails, where it would otherwise let completions see each other.
     mask = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=positions.device)
     keywords: dict[str, Any] = {"attention_mask": mask, "grpokern_layout": layout}
-    around = _around_layers(model, described)
     _ready_modules([described.frame.final_norm.module])
-    layers = _Layers(described, choose(model, described, positions.device), shadow)
+    choices = trained_layers(model, described, positions.device, torch.is_autocast_enabled(positions.device.type))
+    layers = _Layers(described, choices, shadow)
     if not layers.take_next():
         return keywords
-    body = next(module for module in around if described.frame.layers in children(module).values())
-    in_order = is_stock(body, f"{described.family.prefix}Model") and "forward" not in vars(body)
-    while not in_order and layers.take_next():
-        pass
-    for module in around:
+    for module in _around_layers(model, described):
         _run_eagerly(module, shadow)
     return keywords | {_KEYWORD: Pass(described, layout, positions)}
 
@@ -84,6 +67,7 @@ class _Layers:
         self._model, self._shadow = model, shadow
         self._left = enumerate(zip(model.frame.layers, choices, strict=False))
         self._on_modules: set[int] = set()
+        self._dtype: torch.dtype | None = None  # of the residual, as the model's own modules have it
 
     def take_next(self) -> bool:
         """Up to the next that the pass runs, if there is one."""
@@ -98,9 +82,10 @@ class _Layers:
         return False
 
     def _run(self, layer: TrainedLayer, index: int, hidden_states: Tensor, *_: Any, **kwargs: Any) -> Tensor:
+        self._dtype = self._dtype or hidden_states.dtype
         out: Tensor = kwargs[_KEYWORD].run(layer, index, hidden_states)
         self.take_next()
-        return out.to(layer_dtype(self._model)) if index + 1 in self._on_modules else out
+        return out.to(self._dtype) if index + 1 in self._on_modules else out
 
 
 def _run_eagerly(module: nn.Module, shadow: Shadow) -> None:

@@ -82,6 +82,7 @@ def scoring_head(
     temperature /= model.frame.logit_scale
     answers: list[Answer] = []
     forward, matrix = head.forward, _matrix_of(head)
+    rounded_to = dtype if trl.is_fp32_head(head, vars(head).get("forward")) else torch.float32
 
     def scoring_forward(hidden: Tensor) -> Any:
         request = getattr(_this_thread, "request", None)
@@ -91,7 +92,9 @@ def scoring_head(
         if not torch.compiler.is_compiling():
             torch.clear_autocast_cache()  # the layers' 16-bit weights would sit under the head's peak
         if matrix is not None:
-            results = linear_head(hidden.squeeze(0), matrix.weight, matrix.bias, targets, temperature, others, dtype)
+            results = linear_head(
+                hidden.squeeze(0), matrix.weight, matrix.bias, targets, temperature, others, rounded_to
+            )
         else:
             state = partial(adapter_state, head)
             results = wrapped_head(forward, state, vocab, hidden.squeeze(0).to(dtype), targets, temperature, others)
