@@ -10,7 +10,7 @@ from torch.profiler import record_function
 
 from grpokern import grpo
 from grpokern._models.decoder import describe
-from grpokern._models.trained import Unfit
+from grpokern._models.trained import Unfit, trained_layers
 from grpokern._perf import attribution
 from grpokern._perf.attribution import HEAD, HEAD_BACKWARD, MARK, OUTSIDE, REST, WHOLE, Mismatch
 from grpokern._perf.costs import Cost
@@ -19,7 +19,6 @@ from grpokern._perf.device import Ceilings, seconds_of
 from grpokern._perf.trace import Launch, busy_seconds, trace_all
 from grpokern._score.layer import observed
 from grpokern._score.packing import Packed, pack, read_rows
-from grpokern._score.routing import choose
 from grpokern.training import Batch, Pass, Setup
 
 # For each key that a query sees and each of its values. Backward computes the scores again, then four more products.
@@ -93,7 +92,7 @@ class UpdateProfiler:
             ops, why_no_ops = list(_ops(charges, calls, self._costs(packs), ceilings)), None
         except Mismatch as error:
             ops, why_no_ops = [], str(error)
-        layers = choose(self._setup.model, self._model, self._setup.device)
+        layers = trained_layers(self._setup.model, self._model, self._setup.device, autocast=True)
         unfit = [layer for layer in layers if isinstance(layer, Unfit)]
         return Update(
             rows=sum(len(rows.prompt_ids) for rows in self._passes),
