@@ -43,8 +43,14 @@ def checkpointed(model, **options):
     return model
 
 
-def assert_each_as_near_as_stock(model, rows, wrap=lambda method: method):
+def in_float16(model):
+    """fp32 adapters on float16 weights are on the pass only under autocast."""
+    return torch.autocast(model.device.type, torch.float16, enabled=model.dtype == torch.float16)
+
+
+def assert_each_as_near_as_stock(model, rows, autocast=None):
     """Parameter by parameter, so that a small one can't hide behind the matrices."""
+    wrap = autocast or (in_float16(model) if isinstance(model, peft.PeftModel) else lambda method: method)
     precise = copy.deepcopy(model).float()
     exact = stock(precise, *rows)
     expected = gradients(precise, loss_of(exact))
@@ -161,7 +167,7 @@ def test_a_frozen_head_runs_again_only_for_the_entropys_gradient(weight):
 
 def seeded_gradients(model, rows, seed=1):
     torch.manual_seed(seed)
-    return gradients(model, loss_of(ours(model, *rows)))
+    return gradients(model, loss_of(in_float16(model)(ours)(model, *rows)))
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
