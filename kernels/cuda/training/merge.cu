@@ -7,7 +7,8 @@ namespace {
 
 constexpr int THREADS = 256, LOADS = 4; // in flight for each thread
 
-template <typename T> __global__ void __launch_bounds__(THREADS) merge_kernel(const gk_product_params p, int columns) {
+template <typename T>
+__global__ void __launch_bounds__(THREADS, 2) merge_kernel(const gk_product_params p, int columns) {
     const gk_logprob_params &h = p.head;
     const int64_t row = blockIdx.x, target = h.targets[row];
     const int count = ceil_div(p.n, columns);

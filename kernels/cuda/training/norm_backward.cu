@@ -20,11 +20,13 @@ __global__ void __launch_bounds__(MOST_THREADS) norm_backward_kernel(const gk_no
 
     for (int row = blockIdx.x, turn = 0; row < p.rows; row += gridDim.x, turn ^= 1) {
         const int64_t at = int64_t{row} * p.width + column;
-        float x[8] = {}, d[8] = {}, d_sum[8], squares = 0, along = 0;
+        float x[8] = {}, d[8], d_sum[8], squares = 0, along = 0;
+        uint4 bits = {}; // `d` crosses the barrier in half the registers
         if (inside) {
             load8(x, p.residual + at), load8(d_sum, p.d_sum + at);
-            load8(d, static_cast<const T *>(p.d_normed) + at);
+            bits = *reinterpret_cast<const uint4 *>(static_cast<const T *>(p.d_normed) + at);
         }
+        unpack8<T>(d, bits);
 #pragma unroll
         for (int i = 0; i < 8; i++) squares += x[i] * x[i], along += d[i] * gain[i] * x[i];
         squares = warp_reduce(squares, Sum{}), along = warp_reduce(along, Sum{});
@@ -34,6 +36,8 @@ __global__ void __launch_bounds__(MOST_THREADS) norm_backward_kernel(const gk_no
         const float scale = rsqrtf(warp_reduce(part.x, Sum{}) / static_cast<float>(p.width) + p.eps);
         along = warp_reduce(part.y, Sum{}) * scale / static_cast<float>(p.width);
         if (!inside) continue;
+        keep(bits.x, bits.y, bits.z, bits.w);
+        unpack8<T>(d, bits);
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             x[i] *= scale;
