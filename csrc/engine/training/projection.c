@@ -1,8 +1,10 @@
 #include "projection.h"
 #include "product.h"
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): the first argument names a variable */
 #define EACH_MATRIX(m, p) for (const gk_trained_matrix *m = (p)->matrices; m < (p)->matrices + (p)->count; m++)
 #define EACH_ADAPTER(a, p) for (const gk_adapter *a = (p)->adapters; a < (p)->adapters + (p)->adapter_count; a++)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 static int32_t padded(const gk_adapter *a) { return (int32_t)gk_round_up(a->rank, GK_WIDTH_STEP); }
 

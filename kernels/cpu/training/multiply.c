@@ -3,9 +3,10 @@
 #include "ops.h"
 
 enum {
-    ROWS = 32 * GK_TILE_ROWS, /* enough to pay for transposing a slab of b */
-    COLUMNS = 128,
-    SLAB = 256,                          /* with the two above, 530 KB, which stays in L2 */
+    ROWS = 64 * GK_TILE_ROWS, /* at most; many pay for transposing a slab of b */
+    FEWEST_ROWS = 8 * GK_TILE_ROWS,
+    COLUMNS = 192,
+    SLAB = 64,                           /* a panel of b then stays in L1, and the whole workspace in L2 */
     PAD = GK_CACHE_LINE / sizeof(float), /* spreads rows over the L1 sets */
 };
 
@@ -16,17 +17,24 @@ typedef struct {
     float lines[COLUMNS * (SLAB + PAD)]; /* b, before it is transposed */
 } multiply_workspace;
 
+typedef struct {
+    const gk_multiply_params *p;
+    int64_t rows; /* of a tile, which don't change the order of any sum */
+} multiply_job;
+
 static void read_block(const gk_simd *simd, float *to, int64_t pitch, gk_array from, int64_t row, int64_t rows,
                        int64_t column, int64_t columns, gk_dtype dtype) {
     for (int64_t i = 0; i < rows; i++) gk_read_row(simd, to + i * pitch, from, row + i, column, columns, dtype);
 }
 
-static void multiply_task(const gk_worker *worker, const void *job, int64_t task) {
-    const gk_multiply_params *p = job;
+static void multiply_task(const gk_worker *worker, const void *argument, int64_t task) {
+    const multiply_job *job = argument;
+    const gk_multiply_params *p = job->p;
     const gk_simd *simd = worker->simd;
     multiply_workspace *space = worker->workspace;
-    const int64_t across = gk_ceil_div(p->n, COLUMNS), row = task / across * ROWS, column = task % across * COLUMNS;
-    const int64_t rows = gk_min(ROWS, p->m - row), columns = gk_min(COLUMNS, p->n - column);
+    const int64_t across = gk_ceil_div(p->n, COLUMNS), row = task / across * job->rows,
+                  column = task % across * COLUMNS;
+    const int64_t rows = gk_min(job->rows, p->m - row), columns = gk_min(COLUMNS, p->n - column);
     gk_product product = {.c = space->sums,
                           .a = space->a,
                           .b = space->b,
@@ -67,6 +75,8 @@ static void multiply_task(const gk_worker *worker, const void *job, int64_t task
 }
 
 gk_status gk_cpu_multiply(gk_context *ctx, const gk_multiply_params *p) {
-    const int64_t tiles = gk_ceil_div(p->m, ROWS) * gk_ceil_div(p->n, COLUMNS);
-    return gk_parallel(ctx, multiply_task, p, tiles, sizeof(multiply_workspace));
+    const int64_t across = gk_ceil_div(p->n, COLUMNS), wanted = ctx->threads > 1 ? 2 * (int64_t)ctx->threads : 1;
+    const int64_t down = gk_max(gk_ceil_div(p->m, ROWS), gk_ceil_div(wanted, across));
+    const multiply_job job = {p, gk_max(FEWEST_ROWS, gk_round_up(gk_ceil_div(p->m, down), GK_TILE_ROWS))};
+    return gk_parallel(ctx, multiply_task, &job, gk_ceil_div(p->m, job.rows) * across, sizeof(multiply_workspace));
 }
