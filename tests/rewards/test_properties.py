@@ -11,6 +11,7 @@ from grpokern._score.packing import pack, read_rows
 from grpokern.ops import Layout
 from grpokern.rewards import math_reward
 from grpokern.rewards._answers import final_answer, gold_answer, why_unreadable
+from trees import tree_tokens
 
 SEEDED = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 
@@ -50,10 +51,10 @@ def test_unpacking_gives_each_token_with_exactly_what_precedes_it(rows):
 @SEEDED
 @given(ROWS)
 def test_nothing_is_packed_twice(rows):
-    packed, distinct = packed_from(rows), {(tuple(prompt), tuple(completion)) for prompt, completion in rows}
-    tokens = sum(map(len, {prompt for prompt, _ in distinct})) + sum(len(completion[:-1]) for _, completion in distinct)
+    packed, tokens = packed_from(rows), tree_tokens(prompt + completion[:-1] for prompt, completion in rows)
+    targets = {(*prompt, *completion[: at + 1]) for prompt, completion in rows for at in range(len(completion))}
     assert len(packed.tokens) == Layout(packed.lengths, packed.parents)._table[1] == tokens
-    assert sorted(set(packed.picks)) == list(range(sum(len(completion) for _, completion in distinct)))
+    assert sorted(set(packed.picks)) == list(range(len(targets))) == list(range(len(packed.targets)))
 
 
 @st.composite

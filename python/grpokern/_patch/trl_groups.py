@@ -1,4 +1,4 @@
-"""Puts the rows of one prompt into one micro-batch, so that the update computes that prompt once.
+"""Puts rows whose prompts are equal, or begin alike, into one micro-batch, which computes what they share once.
 
 TRL shuffles a generation's rows into micro-batches. Here rows move only among the micro-batches of one optimizer
 step, and only for a loss that is a sum over rows, so the step's gradient stays the same. TRL's metrics are means
@@ -10,13 +10,13 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from grpokern._libraries import trl
 from grpokern._patch.trl_score import Scored, Scorer
+from grpokern._score.tree import sortable
 
 Batch = dict[str, Tensor]
 
@@ -70,10 +70,8 @@ def _regroup(first: int, stock: list[Batch]) -> _Block:
         for key in stock[0].keys() - _PER_GENERATION
     }
     prompts = rows["prompt_ids"].masked_fill(rows["prompt_mask"] == 0, -1)
-    groups: dict[bytes, list[int]] = {}
-    for row, prompt in enumerate(prompts.cpu().numpy()):
-        groups.setdefault(prompt.tobytes(), []).append(row)
-    order = torch.from_numpy(np.concatenate(list(groups.values()))).to(prompts.device)
+    unpadded = [sortable(prompt[prompt >= 0]) for prompt in prompts.cpu().numpy()]
+    order = torch.tensor(sorted(range(len(unpadded)), key=unpadded.__getitem__), device=prompts.device)
     grouped = [stock[0] | {key: value[part] for key, value in rows.items()} for part in order.chunk(len(stock))]
     return _Block(first, stock, grouped, order)
 

@@ -13,8 +13,8 @@ from _grpokern import UnsupportedError
 from grpokern._libraries import trl
 from grpokern._models.decoder import check_positions, describe
 from grpokern._models.sharding import agreed
-from grpokern._score.packing import Ids
 from grpokern._score.score import score
+from grpokern._score.tree import Ids
 
 _AUX_LOSS = "compute_aux_loss"
 

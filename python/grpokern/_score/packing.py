@@ -1,4 +1,4 @@
-"""Packs (prompt, completion) rows into one sequence in which each distinct prompt occurs once."""
+"""Packs (prompt, completion) rows into one sequence in which each distinct prefix occurs once."""
 
 import struct
 from collections.abc import Iterable
@@ -6,28 +6,26 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from grpokern._base.checks import MAX_PACKED, at_most
-
-Ids = NDArray[np.int64]
+from grpokern._score.tree import Ids, Tree, sortable
 
 
 @dataclass(frozen=True)
 class Packed:
-    """A completion's last token predicts nothing, so it is a target and never an input."""
+    """A completion's last token predicts nothing, so it is an input only where another row goes on from it."""
 
     tokens: Ids  # [T]
-    positions: Ids  # [T]: a completion continues from its prompt
+    positions: Ids  # [T]: a segment continues from its parent
     lengths: list[int]  # of the segments
     parents: list[int]
-    predictors: Ids  # [N]: for each target, the packed token whose output predicts it
-    targets: Ids  # [N]: the tokens of the distinct (prompt, completion) pairs
+    predictors: Ids  # [N]: for each target, the packed token whose output predicts it. One may predict several
+    targets: Ids  # [N]: the completions' tokens, once for each distinct prefix that they end
     picks: Ids  # for each token of each row in turn, its place in `targets`
     row_lengths: Ids  # [rows]
 
     def with_own_targets(self) -> "Packed":
-        """Equal rows still share their packed tokens, but each has its own place in the head."""
+        """Rows still share their packed tokens, but each has its own places in the head."""
         picks = self.picks
         return replace(
             self, predictors=self.predictors[picks], targets=self.targets[picks], picks=np.arange(picks.size)
@@ -43,6 +41,7 @@ def read_rows(name: str, rows: Any, vocab: int) -> list[Ids]:
     if isinstance(rows, str | bytes) or not isinstance(rows, Iterable):
         raise TypeError(f"{name} must be a list of token-id lists, not {type(rows).__name__}")
     checked: list[Ids] = []
+    distinct: list[Ids] = []
     before = None
     is_list = isinstance(rows, list)  # a generator may fill one list again and again
     for index, row in enumerate(rows):
@@ -55,9 +54,10 @@ def read_rows(name: str, rows: Any, vocab: int) -> list[Ids]:
                 )  # the fastest way that takes no float
             except (TypeError, struct.error) as error:
                 raise TypeError(f"{name}[{index}] must be a list of token ids: {error}") from None
+            distinct.append(ids)
         checked.append(ids)
         before = row
-    if checked and (np.concatenate(checked).view(np.uint64) >= vocab).any():  # negative ids too
+    if checked and (np.concatenate(distinct).view(np.uint64) >= vocab).any():  # negative ids too
         index, token = next((i, token) for i, ids in enumerate(checked) for token in ids if not 0 <= token < vocab)
         raise ValueError(f"{name}[{index}] holds token id {token}, outside the vocabulary of {vocab}")
     return checked
@@ -71,54 +71,32 @@ def pack(prompts: list[Ids], completions: list[Ids]) -> Packed:
         )
     if not prompts:
         raise ValueError("prompt_ids has no rows")
-    groups: dict[bytes, dict[bytes, list[int]]] = {}
-    for row, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
+    for row, prompt in enumerate(prompts):
         if not prompt.size:
             raise ValueError(f"prompt_ids[{row}] is empty: nothing would predict the completion's first token")
-        groups.setdefault(prompt.tobytes(), {}).setdefault(completion.tobytes(), []).append(row)
-    total = sum(
-        prompts[next(iter(group.values()))[0]].size + sum(completions[rows[0]][:-1].size for rows in group.values())
-        for group in groups.values()
-    )
-    if total > MAX_PACKED:
-        raise ValueError(f"the rows pack into {total} tokens, past the limit of {MAX_PACKED}: score them in parts")
+    rows = list(zip(prompts, completions, strict=True))
+    tree = Tree([sortable(prompt, completion[:-1]) for prompt, completion in rows])
+    if tree.size > MAX_PACKED:
+        raise ValueError(f"the rows pack into {tree.size} tokens, past the limit of {MAX_PACKED}: score them in parts")
 
-    segments: list[Ids] = []
-    targets: list[Ids] = []
-    parents = []
-    first_positions, starts, prompt_ends = [], [], []  # of each segment; and of each distinct completion
-    distinct = np.empty(len(prompts), np.int64)  # each row's number among those
-    token_count = 0
-    for prompt_bytes, group in groups.items():
-        prompt, root = np.frombuffer(prompt_bytes, np.int64), len(segments)
-        segments.append(prompt)
-        first_positions.append(0)
-        parents.append(-1)
-        token_count += prompt.size
-        prompt_ends += [token_count - 1] * len(group)
-        for rows in group.values():
-            for row in rows:
-                distinct[row] = len(targets)
-            targets.append(completions[rows[0]])
-            segments.append(targets[-1][:-1])
-            first_positions.append(prompt.size)
-            parents.append(root)
-            starts.append(token_count)
-            token_count += segments[-1].size
-
-    lengths, sizes = [segment.size for segment in segments], np.array([target.size for target in targets])
-    first_targets, row_lengths = sizes.cumsum() - sizes, sizes[distinct]
-    predictors = _ranges(np.array(starts) - 1, sizes)
-    predictors[first_targets[sizes > 0]] = np.array(prompt_ends)[sizes > 0]
+    places = [
+        place
+        for row, (prompt, completion) in enumerate(rows)
+        for place in tree.places(row, prompt.size - 1, prompt.size - 1 + completion.size)
+    ]
+    predictors, targets = _ranges(*np.array(places, np.int64).reshape(-1, 2).T), np.concatenate(completions)
+    # Rows that go on from one packed token with the same id share a target. Both numbers fit in 31 bits.
+    _, distinct, picks = np.unique(predictors << 32 | targets, return_index=True, return_inverse=True)
+    lengths = [segment.size for segment in tree.segments]
     return Packed(
-        tokens=np.concatenate(segments),
-        positions=_ranges(np.array(first_positions), np.array(lengths)),
+        tokens=np.concatenate(tree.segments),
+        positions=_ranges(np.array(tree.first_positions), np.array(lengths)),
         lengths=lengths,
-        parents=parents,
-        predictors=predictors,
-        targets=np.concatenate(targets),
-        picks=_ranges(first_targets[distinct], row_lengths),
-        row_lengths=row_lengths,
+        parents=tree.parents,
+        predictors=predictors[distinct],
+        targets=targets[distinct],
+        picks=picks,
+        row_lengths=np.array([completion.size for completion in completions]),
     )
 
 

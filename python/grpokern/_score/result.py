@@ -10,7 +10,7 @@ from grpokern._base.public import public
 @public("grpokern")
 @dataclass(frozen=True)
 class Scores:
-    """Tensors `[rows, longest completion]`, zero past a row's end. The last three have a third dimension, k."""
+    """Tensors `[rows, longest completion]`, zero past a row's end. The top and the candidates add a dimension, k."""
 
     logprobs: Tensor
     entropy: Tensor | None
@@ -18,3 +18,4 @@ class Scores:
     top_ids: Tensor | None = None
     top_logprobs: Tensor | None = None
     candidate_logprobs: Tensor | None = None
+    tokens: int = 0  # in the packed batch, where a prefix that rows share counts once

@@ -1,4 +1,4 @@
-"""`score`: differentiable log-probs of completions, with each distinct prompt computed once."""
+"""`score`: differentiable log-probs of completions, with each distinct prefix computed once."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -64,8 +64,8 @@ def score(
 ) -> Scores:
     """The log-prob of each completion token under softmax(logits / temperature), with gradients.
 
-    `prompt_ids` and `completion_ids` hold one unpadded list of token ids per row, in any order. Equal
-    prompts are computed once, and so are equal completions of one prompt. `model` is a Hugging Face
+    `prompt_ids` and `completion_ids` hold one unpadded list of token ids per row, in any order. Tokens
+    with which several rows begin are computed once, in prompts and completions alike. `model` is a Hugging Face
     model, which may be wrapped by PEFT, DDP or `torch.compile`. With `entropy`, the result also holds
     the entropy of the distribution that each token was drawn from. From the same distribution, `top_k`
     gives the likeliest ids with their log-probs, and `candidates`, ids `[rows, longest completion, k]`,
@@ -86,7 +86,7 @@ def score(
     mask = np.arange(packed.row_lengths.max()) < packed.row_lengths[:, None]
     if candidates is not None:
         candidates = read_candidates(candidates, mask, vocab, decoder.device)
-        packed = packed.with_own_targets()  # equal rows may differ in their candidates
+        packed = packed.with_own_targets()  # rows that share a token may differ in its candidates
     others = Others(top_k, candidates) if top_k or candidates is not None else None
     arrays = packed.tokens, packed.positions, packed.predictors, packed.targets, packed.picks, np.flatnonzero(mask)
     joined = upload(torch.from_numpy(np.concatenate(arrays)), decoder.device)
@@ -118,4 +118,5 @@ def score(
         top_ids=by_row(top_ids) if top_k and top_ids is not None else None,
         top_logprobs=by_row(results[first : first + top_k].T) if top_k else None,
         candidate_logprobs=None if candidates is None else by_row(results[first + top_k :].T),
+        tokens=len(packed.tokens),
     )
