@@ -10,7 +10,6 @@ import torch
 from grpokern import grpo
 from grpokern._models.decoder import describe
 from grpokern._models.trained import trained_layers
-from grpokern.training import _passes
 from models import hf_logprobs, random_prompts, tiny_model
 from runs import given_batch, given_setup
 
@@ -148,30 +147,6 @@ def test_clip_stops_the_gradient_only_in_the_favoured_direction():
     losses.sum().backward()
     assert logprobs.grad.tolist() == pytest.approx([-0.7, -1, 0, 0, 1, 1.3])
     assert torch.equal(clipped, logprobs.grad == 0)
-
-
-@pytest.mark.parametrize("cut", [_passes.micro_batches, _passes.even_micro_batches])
-@pytest.mark.parametrize("budget", [1, 12, 25, 40, 90, 180, 1000])
-def test_micro_batches_keep_groups_whole_where_they_fit(cut, budget):
-    batch = random_batch(tiny_model("qwen2"), [[0] * 4] * 8)
-    groups = [range(first, first + 4) for first in range(0, 32, 4)]
-    cuts = list(cut(groups, batch, budget))
-
-    def tokens(rows):
-        prompts = {tuple(batch.prompt_ids[row]) for row in rows}
-        return sum(map(len, prompts)) + sum(len(batch.completion_ids[row]) for row in rows)
-
-    assert [row for rows in cuts for row in rows] == list(range(32))
-    assert all(tokens(rows) <= budget or len(rows) == 1 for rows in cuts)
-    assert all(any(set(group) <= set(rows) for rows in cuts) for group in groups if tokens(group) <= budget)
-    assert len(cuts) == len(list(_passes.micro_batches(groups, batch, budget)))
-
-
-def test_even_micro_batches_leave_no_small_last_pass():
-    batch = random_batch(tiny_model("qwen2"), [[0] * 4] * 8)
-    batch = replace(batch, prompt_ids=[[1] * 4] * 32, completion_ids=[[1] * 4] * 32)
-    groups = [range(first, first + 4) for first in range(0, 32, 4)]
-    assert [len(rows) for rows in _passes.even_micro_batches(groups, batch, 7 * 20)] == [16, 16]
 
 
 def run_out_of_memory(monkeypatch, state, fails):

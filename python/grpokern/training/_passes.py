@@ -3,29 +3,36 @@
 A pass costs the host about the same time whatever its size, so on a GPU there are as few as memory allows.
 """
 
-import bisect
 import gc
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from grpokern._base.device import available_bytes, free_bytes, upload
 from grpokern._base.public import public
 from grpokern._models.update import pass_bytes
+from grpokern._score.packing import read_rows
+from grpokern._score.tree import Ids, shared_lengths, sortable
 from grpokern.training._batch import Batch
 from grpokern.training._config import Config
 
 _CPU_TOKENS = 4096  # fixed, so that a run's rounding does not depend on what else the machine is doing
 _FEWEST_TOKENS = 1024  # where the estimate allows fewer, only running out of memory goes lower
 _MOST_TOKENS = 32768  # a larger pass is no faster
+_CPU_PREFIXES = 2  # so a pass has at most twice the tokens of a row, which must fit anyway
+_MOST_PREFIXES = 16  # beyond this, a pass spends little of its time on what others compute too
+_PASS_TOKENS = 512  # take about as long as what a pass does whatever its size: casting weights, adding gradients
 _USABLE = 0.95  # of the available memory; the rest is for the allocator's fragments
 _DRIVER_BYTES = 256 << 20  # left free for CUDA graphs and NCCL, which can't take memory from torch's cache
 _SHRINK = 0.75
+_ANY_VOCAB = 1 << 31  # `score` checks the ids against the model
 
 
 @public("grpokern.training")
@@ -54,15 +61,16 @@ class Passes:
 
         A backward pass that runs out of memory has already added to some gradients, so all passes start again.
         """
+        tree = RowTree(groups, batch)
         while True:
             results: list[Sums] = []
-            cuts = self._cut(groups, batch)
+            cuts = tree.cut(self._budget(tree))
             try:
-                for rows in cuts:
-                    results.append(self._one(rows, batch, one_pass))
+                for cut in cuts:
+                    results.append(self._one(cut.rows, batch, one_pass))
                 break
             except torch.OutOfMemoryError as error:
-                tokens = count_tokens(cuts[len(results)], batch)
+                tokens = cuts[len(results)].tokens
                 if tokens > self._ceiling:  # only a row by itself can exceed a budget
                     raise MemoryError(
                         f"one prompt and completion of {tokens} tokens do not fit in memory: "
@@ -85,50 +93,70 @@ class Passes:
         sums = one_pass(Pass(prompt_ids=prompts, completion_ids=completions, index=index))
         return (list(sums), torch.stack([value.detach() for value in sums.values()])) if sums else ([], torch.empty(0))
 
-    def _cut(self, groups: Sequence[range], batch: Batch) -> list[list[int]]:
+    def _budget(self, tree: "RowTree") -> int:
+        """The fixed sizes give way to a long prefix, which each pass computes again."""
         device = self._model.device
         if self._asked or device.type == "cpu":
-            return list(micro_batches(groups, batch, int(min(self._asked or _CPU_TOKENS, self._ceiling))))
-        fitting = (_USABLE * available_bytes(device) - self._fixed_bytes) / self._token_bytes
-        return even_micro_batches(groups, batch, int(min(max(fitting, _FEWEST_TOKENS), _MOST_TOKENS, self._ceiling)))
+            budget: float = self._asked or max(_CPU_TOKENS, _CPU_PREFIXES * tree.longest_shared)
+        else:
+            fitting = (_USABLE * available_bytes(device) - self._fixed_bytes) / self._token_bytes
+            budget = min(max(fitting, _FEWEST_TOKENS), max(_MOST_TOKENS, _MOST_PREFIXES * tree.longest_shared))
+        return int(min(budget, self._ceiling))
 
 
-def count_tokens(rows: Sequence[int], batch: Batch) -> int:
-    """A group's prompt counts once."""
-    n = batch.rewards.shape[1]
-    prompts = sum(len(batch.prompt_ids[group * n]) for group in {row // n for row in rows})
-    return prompts + sum(len(batch.completion_ids[row]) for row in rows)
+class Cut(NamedTuple):
+    rows: list[int]  # in the batch's order
+    tokens: int
 
 
-def micro_batches(groups: Sequence[range], batch: Batch, budget: int) -> Iterator[list[int]]:
-    """Lists of rows with at most `budget` tokens. A longer row goes alone.
+class RowTree:
+    """The rows of some groups, in an order where those that begin alike are neighbours.
 
-    A group is split only if it exceeds the budget by itself, since each part computes the prompt again.
+    A stretch of them has the tokens of its prefix tree. Each group stays together, so where a prompt is or begins
+    another group's, what their completions share may count twice.
     """
-    rows: list[int] = []
-    used = 0
-    for group in groups:
-        prompt = len(batch.prompt_ids[group[0]])
-        lengths = [len(batch.completion_ids[row]) for row in group]
-        if rows and used + prompt + sum(lengths) > budget:
-            yield rows
-            rows, used = [], 0
-        used += prompt
-        for row, length in zip(group, lengths, strict=True):
-            if rows and used + length > budget:
-                yield rows
-                rows, used = [], prompt
-            rows.append(row)
-            used += length
-    if rows:
-        yield rows
 
+    def __init__(self, groups: Sequence[range], batch: Batch) -> None:
+        prompts = read_rows("prompt_ids", batch.prompt_ids, _ANY_VOCAB)
+        completions = read_rows("completion_ids", batch.completion_ids, _ANY_VOCAB)
+        ids = {row: sortable(prompts[row], completions[row]) for group in groups for row in group}
+        members = sorted((sorted(group, key=ids.__getitem__) for group in groups), key=lambda rows: ids[rows[0]])
+        self._rows = [row for rows in members for row in rows]
+        self._borders = list(accumulate(map(len, members), initial=0))
+        self._shared = np.array(shared_lengths([ids[row] for row in self._rows]), np.int64)
+        lengths = np.array([prompts[row].size + completions[row].size for row in self._rows], np.int64)
+        self._before = np.append(0, (lengths - self._shared).cumsum())  # the tree's tokens before each row
+        self.longest_shared = int(self._shared.max(initial=0))
 
-def even_micro_batches(groups: Sequence[range], batch: Batch, budget: int) -> list[list[int]]:
-    """No more lists than `micro_batches` gives, of more even sizes: a small last pass would wait for the host."""
-    cuts = list(micro_batches(groups, batch, budget))
-    budgets = range(max((count_tokens(group, batch) for group in groups), default=0), budget + 1)
-    if len(cuts) < 2 or not budgets:
-        return cuts
-    least = bisect.bisect_left(budgets, True, key=lambda b: len(list(micro_batches(groups, batch, b))) <= len(cuts))
-    return list(micro_batches(groups, batch, budgets[least]))
+    def _tokens(self, first: int | Ids, end: int) -> Any:
+        return self._shared[first] + self._before[end] - self._before[first]
+
+    def cut(self, budget: int) -> list[Cut]:
+        """Passes of at most `budget` tokens. A longer row goes alone, and only a longer group is split.
+
+        They are as few as can be, unless one more saves computing a long prefix again. Of such cuts the most even
+        wins, since a small pass would wait for the host.
+        """
+        allowed = [0]
+        for first, end in pairwise(self._borders):
+            allowed += range(first + 1, end + 1) if self._tokens(first, end) > budget else [end]
+        places = np.array(allowed)
+        prices = 1 + self._shared[places[:-1]] // _PASS_TOKENS  # of a pass that starts there
+
+        # The best way to reach each place: its price, the sum of its squared sizes, and where its last pass starts.
+        totals, squares, starts = np.zeros((3, len(places)), np.int64)
+        earliest = 0
+        for at in range(1, len(places)):
+            while earliest < at - 1 and self._tokens(allowed[earliest], allowed[at]) > budget:
+                earliest += 1
+            options = slice(earliest, at)
+            total = totals[options] + prices[options]
+            square = squares[options] + self._tokens(places[options], allowed[at]) ** 2
+            best = np.lexsort((square, total))[0]
+            totals[at], squares[at], starts[at] = total[best], square[best], earliest + best
+
+        cuts, at = [], len(places) - 1
+        while at:
+            first, end, at = allowed[starts[at]], allowed[at], starts[at]
+            cuts.append(Cut(sorted(self._rows[first:end]), int(self._tokens(first, end))))
+        return cuts[::-1]
