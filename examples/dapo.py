@@ -12,7 +12,7 @@ its own, which is not added here.
 
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,16 +32,21 @@ class Config(training.Config):
     dynamic_sampling: bool = True
 
 
-def train(config: Config, reward: Any = None, dataset: Any = None) -> Path:
+def train(
+    config: Config, reward: Any = None, dataset: Any = None, *, environment: Any = None, tools: Any = None
+) -> Path:
     """Trains `config.model` and returns the run's folder, which holds the logs and the trained `model`.
 
     `reward` follows TRL's convention: it gets the keywords `prompts`, `completions`, `completion_ids` and
     one list for each other column of the data, and returns a float for each completion. It takes the place of
     `config.reward`; with neither, `rewards.math_reward` serves. `dataset` takes the place of `config.data`: a
     sequence of rows such as a `datasets.Dataset`, or a mapping with a `train` and a `test` split.
+
+    With an `environment` class or a list of functions as `tools`, which take the place of those settings, a
+    completion is an episode of several turns. Only the model's own tokens are trained.
     """
     with Run(config, dataset) as run:
-        setup = run.prepare(reward)
+        setup = run.prepare(reward, environment=environment, tools=tools)
         optimizer = _optimizer(setup)
         # Only the weights and the optimizer are saved, so all else in a step must follow from its number.
         for step in run.steps(optimizer, evaluate=partial(_evaluate, setup)):
@@ -84,6 +89,8 @@ def _sample(
     """`n` rewarded completions of each problem, after `done` steps. They come from the weights that are trained."""
     config = setup.config
     sampling |= {"max_new_tokens": config.max_new_tokens, "top_p": config.top_p, "stop": config.stop}
+    if setup.has_environment:
+        return setup.play(problems, n, done=done, clock=clock, **sampling)
     return setup.sample(problems, n, partial(generate, setup.model, **sampling), done=done, clock=clock)
 
 
@@ -135,6 +142,7 @@ class _MiniBatch:
     batch: Batch
     groups: list[int]  # those to score. The others have no gradient, and still count in the normaliser
     advantages: Tensor  # [rows, 1]
+    mask: Tensor  # [rows, longest]: the tokens that the model sampled, and none of an environment's
     old: Tensor  # [rows, longest]: log-probs under the policy that sampled, as `score` computes them
     anchor: Tensor  # the same under the starting model, for a KL term
 
@@ -147,7 +155,8 @@ def _mini_batches(setup: Setup, batch: Batch) -> list[_MiniBatch]:
         # anyway: the update then has its diagnostics, and a gradient of zero.
         groups = list(range(size)) if setup.config.kl_coef else _with_advantage(advantages) or [0]
         old, anchor = torch.zeros(2, *part.logprobs.shape, device=setup.device)
-        parts.append(_MiniBatch(part, groups, advantages.reshape(-1, 1).to(setup.device, torch.float32), old, anchor))
+        advantages = advantages.reshape(-1, 1).to(setup.device, torch.float32)
+        parts.append(_MiniBatch(part, groups, advantages, part.mask.to(setup.device), old, anchor))
     return parts
 
 
@@ -158,13 +167,13 @@ def _accumulate_gradient(setup: Setup, part: _MiniBatch, first: bool) -> dict[st
     """Gives the model the gradient of the mini-batch's loss. In a step's `first` update, fills `old` and `anchor`."""
     config, sampled = setup.config, part.batch.logprobs.to(setup.device)
     # Of the whole mini-batch, so that the gradient does not depend on how passes and ranks divide it.
-    normaliser = sum(map(len, part.batch.completion_ids))
+    normaliser = int(part.batch.mask.sum())
 
     def one_pass(rows: Pass) -> dict[str, Tensor]:
         at = rows.index
         if first:
             _score_reference(setup, part, rows)
-        scores = _score(setup, setup.model, rows, entropy=True)
+        scores = _own(_score(setup, setup.model, rows, entropy=True), part, rows)
         if first:
             part.old[at] = scores.logprobs.detach()
 
@@ -202,15 +211,21 @@ def _score(setup: Setup, model: nn.Module, rows: Pass, entropy: bool = False) ->
         return score(model, rows.prompt_ids, rows.completion_ids, temperature=setup.config.temperature, entropy=entropy)
 
 
+def _own(scores: Scores, part: _MiniBatch, rows: Pass) -> Scores:
+    """An environment's tokens become like the padding past a row's end: masked, with a log-prob of 0."""
+    mask = part.mask[rows.index]
+    return replace(scores, logprobs=scores.logprobs.where(mask, 0), mask=mask)
+
+
 def _score_reference(setup: Setup, part: _MiniBatch, rows: Pass) -> None:
     if setup.config.kl_coef:
         with torch.no_grad(), setup.reference() as reference:
-            part.anchor[rows.index] = _score(setup, reference, rows).logprobs
+            part.anchor[rows.index] = _own(_score(setup, reference, rows), part, rows).logprobs
 
 
 def _score_before_updates(setup: Setup, part: _MiniBatch, rows: Pass) -> None:
     _score_reference(setup, part, rows)
-    part.old[rows.index] = _score(setup, setup.model, rows).logprobs
+    part.old[rows.index] = _own(_score(setup, setup.model, rows), part, rows).logprobs
 
 
 # The optimizer step

@@ -21,7 +21,7 @@ from grpokern._cli import main
 from grpokern._data.load import load_problems
 from grpokern._rollout.prompts import encode_prompts
 from grpokern.rewards import boxed_reward, math_reward
-from grpokern.rewards._functions import load_reward, needs_answers
+from grpokern.rewards._functions import load_named, needs_answers
 from grpokern.training._task import Task
 
 WORDS = ["<s>", "</s>", "?", "a", "b", "system", "user", "assistant"]
@@ -29,6 +29,10 @@ TEMPLATE = "{% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}assi
 CHAT = [{"role": "user", "content": "a"}]
 ROWS = [{"prompt": "a", "answer": index, "Level": index % 2} for index in range(7)]
 TEXTS = [f"It is {index}" for index in range(7)]
+
+
+def load_reward(spec):
+    return load_named({"reward": spec})["reward"]
 
 
 def make_tokenizer(template=TEMPLATE, adds="$A", bos="<s>"):

@@ -13,6 +13,7 @@ SUMMARY = "measure a model's accuracy and pass@k"
 
 _SHARED = {"data", "prompt_column", "answer_column", "system_prompt", "max_prompt_tokens", "reward", "device"}
 _SHARED |= {"max_new_tokens", "reward_truncated", "top_p", "stop", "chat_template_kwargs"}
+_SHARED |= {"environment", "tools", "max_turns", "max_turn_tokens", "tool_timeout", "parallel_episodes"}
 _OTHERS = {"config", *(setting.name for setting in dataclasses.fields(Config))} - _SHARED
 
 
@@ -76,11 +77,11 @@ def _sample(config: Config, args: argparse.Namespace, ranks: Any) -> Any:
     from grpokern._data.load import load_eval_problems, load_problems
     from grpokern._models.loading import load_model, load_tokenizer
     from grpokern._rollout.prompts import check_template_kwargs
-    from grpokern.rewards._functions import load_reward, needs_answers
-    from grpokern.training._setup import Setup, task_for
+    from grpokern.rewards._functions import needs_answers
+    from grpokern.training._setup import Setup, load_code, task_for
 
     check_template_kwargs(config.chat_template_kwargs)
-    reward = None if config.reward is None else load_reward(config.reward)
+    reward, environment = load_code(config)
     reading: dict[str, Any] = {"prompt_column": config.prompt_column, "answer_column": config.answer_column}
     reading["need_answers"] = needs_answers(reward)
     if args.held_out:
@@ -96,7 +97,8 @@ def _sample(config: Config, args: argparse.Namespace, ranks: Any) -> Any:
     # The precision that training samples in.
     dtype = torch.bfloat16 if ranks.device.type == "cuda" else torch.float32
     model = load_model(config.model, dtype=dtype, device=ranks.device)
-    setup = Setup(config, ranks, model, task_for(config, model, tokenizer, reward, problems, None), [], problems)
+    task = task_for(config, model, tokenizer, reward, problems, None, environment)
+    setup = Setup(config, ranks, model, task, [], problems)
     return grpo._sample(setup, setup.held_out, args.samples, 0, seed=setup.seed(0), temperature=args.temperature)
 
 
@@ -112,6 +114,6 @@ def _table(result: dict[str, Any]) -> str:
             f"{'':12}  value  95% interval",
             *(f"{name:12} {row['value']:6.3f}  {row['low']:.3f} to {row['high']:.3f}" for name, row in rows.items()),
             f"Mean length {result['length']:.1f} tokens. {result['truncated_share']:.1%} were cut off at "
-            f"{result['max_new_tokens']}.",
+            f"{result['max_new_tokens']}." + (f" Mean turns {result['turns']:.1f}." if "turns" in result else ""),
         ]
     )

@@ -1,4 +1,4 @@
-"""The built-in task: sums of two numbers, generated, so that a run needs no data download."""
+"""The built-in task of one turn: sums of two numbers, generated, so that a run needs no data download."""
 
 import random
 

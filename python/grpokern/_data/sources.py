@@ -1,21 +1,27 @@
-"""Finds the rows that a name stands for: the built-in task, a file, a folder or a hub dataset."""
+"""Finds the rows that a name stands for: a built-in task, a file, a folder or a hub dataset."""
 
 import re
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
-from grpokern._data import arithmetic
+from grpokern._data import arithmetic, running_total
 from grpokern._data.files import read_file
 from grpokern._data.folders import Inside, are_shards, by_split, files_in, is_data, unread_note, warn_of_unread
 from grpokern._data.packed import File, open_zip, read_bytes, suffix_of, why_unsupported
 from grpokern._data.rows import Columns, Rows, Splits, splits_of
 
+ENVIRONMENTS = {"running-total": running_total.RunningTotal}  # of the built-in tasks that have one
+_BUILT_IN: dict[str, Callable[[], object]] = {
+    "arithmetic": arithmetic.problems,
+    "running-total": running_total.problems,
+}
 _HUB_ALIASES = {"gsm8k": "openai/gsm8k:main", "openai/gsm8k": "openai/gsm8k:main"}
 
 
 def open_source(source: str, columns: Columns, evaluating: bool = False) -> Splits:
-    if source == "arithmetic":
-        return splits_of(source, arithmetic.problems())
+    if source in _BUILT_IN:
+        return splits_of(source, _BUILT_IN[source]())
     if source in _HUB_ALIASES:
         return _from_hub(source, _HUB_ALIASES[source])
     path = Path(source).expanduser()
@@ -27,7 +33,8 @@ def open_source(source: str, columns: Columns, evaluating: bool = False) -> Spli
         return _from_file(path, columns, evaluating)
     names_a_file = is_data(Inside(path.name)) or why_unsupported(path.name)
     if names_a_file or not re.fullmatch(r"\w[\w.-]*/[\w.-]+(:.+)?", source):
-        raise FileNotFoundError(f"data {source} is not a file, gsm8k, arithmetic, or a hub dataset as OWNER/NAME")
+        names = ", ".join(["gsm8k", *_BUILT_IN])
+        raise FileNotFoundError(f"data {source} is not a file, {names}, or a hub dataset as OWNER/NAME")
     return _from_hub(source, source)
 
 

@@ -1,4 +1,4 @@
-"""Finds the reward functions that a setting names."""
+"""Finds the rewards, the tools and the environment that settings name."""
 
 import importlib
 import importlib.util
@@ -6,9 +6,9 @@ import inspect
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -19,6 +19,11 @@ Function = Callable[..., Any]
 Reward = Function | Sequence[Function]  # several are summed
 
 _NAME = r"\s*(.+?):([\w.]+)\s*(?:,|$)"
+_FORMS = {
+    "reward": "MODULE:FUNCTION or FILE.py:FUNCTION, as in my_rewards:score",
+    "tools": "MODULE:FUNCTION or FILE.py:FUNCTION, as in my_tools:search",
+    "environment": "one MODULE:CLASS or FILE.py:CLASS, as in my_games:Maze",
+}
 
 
 def functions_of(reward: Reward | None) -> list[Function]:
@@ -34,13 +39,23 @@ def needs_answers(reward: Reward | None) -> bool:
     return any(function is math_reward or function is boxed_reward for function in functions_of(reward))
 
 
-def load_reward(spec: str) -> list[Function]:
-    """The functions of `module:function` or `path/file.py:function`, or of several with commas between."""
-    names = re.findall(_NAME, spec)
-    if not names or re.sub(_NAME, "", spec).strip():
-        raise ValueError(f"reward must be MODULE:FUNCTION or FILE.py:FUNCTION, as in my_rewards:score, not {spec!r}")
-    modules = {source: _module(source) for source in dict(names)}
-    return [_function(modules[source], source, name) for source, name in names]
+def load_named(specs: Mapping[str, str]) -> dict[str, list[Function]]:
+    """For each setting, what `module:name` or `path/file.py:name` stands for, or several with commas between.
+
+    A file is run once, so that a reward and a tool in it share its globals.
+    """
+    modules: dict[str | Path, ModuleType] = {}
+    found: dict[str, list[Function]] = {}
+    for setting, spec in specs.items():
+        names = re.findall(_NAME, spec)
+        if not names or re.sub(_NAME, "", spec).strip() or (setting == "environment" and len(names) > 1):
+            raise ValueError(f"{setting} must be {_FORMS[setting]}, not {spec!r}")
+        for source, name in names:
+            path = Path(source).expanduser().resolve() if source.endswith(".py") or "/" in source else None
+            if (key := path or source) not in modules:
+                modules[key] = _module(setting, source, path)
+            found.setdefault(setting, []).append(_member(setting, modules[key], source, name))
+    return found
 
 
 def raised_at(error: BaseException) -> str:
@@ -52,18 +67,16 @@ def raised_at(error: BaseException) -> str:
     return f"{type(error).__name__}{'' if isinstance(error, SyntaxError) else place}: {error}".removesuffix(": ")
 
 
-def _module(source: str) -> ModuleType:
-    is_file = source.endswith(".py") or "/" in source
-    path = Path(source).expanduser().resolve() if is_file else None
+def _module(setting: str, source: str, path: Path | None) -> ModuleType:
     if path and not (path.suffix == ".py" and path.is_file()):
-        raise ValueError(f"reward: there is no Python file {path}")
+        raise ValueError(f"{setting}: there is no Python file {path}")
     try:
         with _importing_from(path.parent if path else Path.cwd()):
             return _run_file(path) if path else importlib.import_module(source)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and not path and f"{source}.".startswith(f"{error.name}."):
-            raise ValueError(f"reward: there is no module {source!r}, installed or in {Path.cwd()}") from None
-        raise ValueError(f"reward: importing {source} raised {raised_at(error)}") from error
+            raise ValueError(f"{setting}: there is no module {source!r}, installed or in {Path.cwd()}") from None
+        raise ValueError(f"{setting}: importing {source} raised {raised_at(error)}") from error
 
 
 @contextmanager
@@ -87,17 +100,21 @@ def _run_file(path: Path) -> ModuleType:
     return module
 
 
-def _function(module: ModuleType, source: str, name: str) -> Function:
+def _member(setting: str, module: ModuleType, source: str, name: str) -> Function:
+    wants_class = setting == "environment"
     try:
         function: Any = reduce(getattr, name.split("."), module)
     except AttributeError:
-        known = [key for key, value in vars(module).items() if inspect.isfunction(value) and key[0] != "_"]
+        kinds, is_one = ("classes", inspect.isclass) if wants_class else ("functions", inspect.isfunction)
+        known = [key for key, value in vars(module).items() if is_one(value) and key[0] != "_"]
         file = getattr(module, "__file__", None) or f"the built-in module {source}"
-        raise ValueError(f"reward: {file} has no {name!r}; its functions are {known!r:.200}") from None
+        raise ValueError(f"{setting}: {file} has no {name!r}; its {kinds} are {known!r:.200}") from None
     except SystemExit as error:  # a lazy module imports here
-        raise ValueError(f"reward: importing {source}:{name} raised {raised_at(error)}") from error
-    if not callable(function) or inspect.isclass(function):
+        raise ValueError(f"{setting}: importing {source}:{name} raised {raised_at(error)}") from error
+    if wants_class and not inspect.isclass(function.func if isinstance(function, partial) else function):
+        raise ValueError(f"{setting}: {source}:{name} must be a class, but is of type {type(function).__name__}")
+    if not wants_class and (not callable(function) or inspect.isclass(function)):
         kind = "a class: name an instance of it" if callable(function) else f"of type {type(function).__name__}"
-        raise ValueError(f"reward: {source}:{name} must be a function, but is {kind}")
+        raise ValueError(f"{setting}: {source}:{name} must be a function, but is {kind}")
     found: Function = function
     return found

@@ -10,18 +10,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from grpokern._base.chats import Chat
 from grpokern._base.public import public
 from grpokern._data.load import Problem
 from grpokern._rollout.result import Rollout
 from grpokern.rewards._grading import Grades
 
 _ROW_LISTS = ("prompt_ids", "completion_ids", "truncated", "texts", "extras")
+_EPISODE_LISTS = ("turns", "chats")
 
 
 @public("grpokern.training")
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Batch:
-    """Rewarded completions, from `Setup.sample`: a group of adjacent rows for each problem. Tensors are on the CPU."""
+    """From `Setup.sample` or `Setup.play`: a group of adjacent, rewarded rows for each problem, on the CPU."""
 
     problems: list[Problem]  # one for each group
     rewards: Tensor  # [groups, group size], float64, NaN where no reward applied
@@ -32,6 +34,18 @@ class Batch:
     texts: list[str]
     extras: list[dict[str, Any]]  # from the reward's log_extra
     reward_metrics: dict[str, float]  # from its log_metric
+    # Of episodes only.
+    turns: list[list[range]] | None = None  # the places in a row's `completion_ids` that the model wrote
+    chats: list[Chat] | None = None  # with the prompt
+
+    @property
+    def mask(self) -> Tensor:
+        """[rows, longest]: True for the tokens that the model sampled. Only those may be trained."""
+        mask = np.zeros(self.logprobs.shape, bool)
+        for row, turns in enumerate(self.turns or ([range(len(ids))] for ids in self.completion_ids)):
+            for turn in turns:
+                mask[row, turn.start : turn.stop] = True
+        return torch.from_numpy(mask)
 
     @property
     def group_means(self) -> Tensor:
@@ -49,7 +63,7 @@ class Batch:
             rewards=self.rewards[groups],
             logprobs=self.logprobs[rows],
             reward_metrics=self.reward_metrics,
-            **{name: [getattr(self, name)[row] for row in rows] for name in _ROW_LISTS},
+            **{name: [getattr(self, name)[row] for row in rows] for name in _lists_of([self])},
         )
 
     @staticmethod
@@ -71,25 +85,30 @@ class Batch:
             rewards=torch.cat([part.rewards for part in batches]),
             logprobs=torch.cat([pad(part.logprobs, (0, longest - part.logprobs.shape[1])) for part in batches]),
             reward_metrics={name: mean(name) for name in chained("reward_metrics")},
-            **{name: chained(name) for name in _ROW_LISTS},
+            **{name: chained(name) for name in _lists_of(batches)},
         )
 
 
+def _lists_of(batches: Sequence[Batch]) -> tuple[str, ...]:
+    return _ROW_LISTS + (_EPISODE_LISTS if any(batch.turns is not None for batch in batches) else ())
+
+
 def rewarded(rollout: Rollout, grades: Grades, n: int, reward_truncated: bool) -> Batch:
-    """Without its problems."""
+    lists = {name: getattr(rollout, name) for name in ("prompt_ids", "completion_ids", "truncated")}
+    return graded(grades, n, reward_truncated, logprobs=rollout.logprobs.cpu(), texts=rollout.texts or [], **lists)
+
+
+def graded(grades: Grades, n: int, reward_truncated: bool, **rows: Any) -> Batch:
+    """Without its problems. `rows` are the fields that say what was sampled."""
     rewards = torch.tensor(grades.values, dtype=torch.float64)
     if not reward_truncated:
-        rewards[torch.tensor(rollout.truncated) & ~rewards.isnan()] = 0
+        rewards[torch.tensor(rows["truncated"]) & ~rewards.isnan()] = 0
     return Batch(
         problems=[],
-        prompt_ids=rollout.prompt_ids,
-        completion_ids=rollout.completion_ids,
-        logprobs=rollout.logprobs.cpu(),
         rewards=rewards.view(-1, n),
-        truncated=rollout.truncated,
-        texts=rollout.texts or [],
         reward_metrics=grades.metrics,
         extras=[{name: values[row] for name, values in grades.extras.items()} for row in range(len(rewards))],
+        **rows,
     )
 
 
@@ -135,5 +154,6 @@ def sample_record(batch: Batch, row: int) -> dict[str, Any]:
         "completion": batch.texts[row],
         "reward": batch.rewards[group, member].item(),
         "truncated": batch.truncated[row],
+        **({"messages": batch.chats[row]} if batch.chats else {}),
         **({"extra": batch.extras[row]} if batch.extras[row] else {}),
     }

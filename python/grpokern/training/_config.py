@@ -10,11 +10,11 @@ from grpokern._base.public import public
 from grpokern._models import DEFAULT_MODEL
 from grpokern.training._fields import checked, settings_of
 
-# What a setting left at None becomes: on the built-in task, and on any other data.
-DATA_DEFAULTS: dict[str, tuple[Any, Any]] = {
-    "steps": (10, 200),
-    "max_new_tokens": (16, 512),
-    "learning_rate": (2e-5, 1e-6),
+# What a setting left at None becomes, and what it becomes on a built-in task.
+DATA_DEFAULTS: dict[str, Any] = {"steps": 200, "max_new_tokens": 512, "learning_rate": 1e-6}
+TASK_DEFAULTS: dict[str, dict[str, Any]] = {
+    "arithmetic": {"steps": 10, "max_new_tokens": 16, "learning_rate": 2e-5},
+    "running-total": {"steps": 10, "max_new_tokens": 96, "learning_rate": 2e-5, "max_turn_tokens": 16},
 }
 LORA_RATE_FACTOR = 10  # adapters want about this many times the learning rate of whole weights
 _TRACKERS = ("tensorboard", "wandb")
@@ -29,8 +29,8 @@ def _setting(default: Any, meaning: str, *, least: float | None = None, most: fl
 class Config:
     """The settings of `train`. Each is also a flag of `grpokern train`, with `-` for `_`.
 
-    `steps`, `max_new_tokens` and `learning_rate` left at None follow `data`: small and quick for
-    `arithmetic`, and otherwise suited to a real run. With LoRA, that learning rate is ten times as high.
+    `steps`, `max_new_tokens` and `learning_rate` left at None follow `data`: small and quick for a
+    built-in task, and otherwise suited to a real run. With LoRA, that learning rate is ten times as high.
 
     A subclass under `@dataclass(frozen=True)` may add fields. They are checked against their types, get flags from
     `run_script`, are saved with a run and must be the same when it resumes.
@@ -38,7 +38,9 @@ class Config:
 
     # Every default is a class attribute, which is where a pickle from before a field was added finds its value.
     model: str = _setting(DEFAULT_MODEL, "hub id or folder of the model to train")
-    data: str = _setting("gsm8k", "gsm8k, arithmetic, a JSONL, JSON, CSV or Parquet file, or a hub OWNER/NAME[:CONFIG]")
+    data: str = _setting(
+        "gsm8k", "gsm8k, arithmetic, running-total, a JSONL, JSON, CSV or Parquet file, or a hub OWNER/NAME[:CONFIG]"
+    )
     eval_data: str | None = _setting(None, "held-out problems, named like data (default: its test split or a tenth)")
     prompt_column: str | None = _setting(None, "column of the prompts (default: prompt, question or problem)")
     answer_column: str | None = _setting(None, "column of the gold answers (default: answer)")
@@ -48,6 +50,12 @@ class Config:
     )
     max_prompt_tokens: int | None = _setting(None, "leave out longer prompts, with a warning", least=1)
     reward: str | None = _setting(None, "reward function as MODULE:FUNCTION (default: grpokern.rewards:math_reward)")
+    environment: str | None = _setting(None, "class that answers the model's turns, as MODULE:CLASS")
+    tools: str | None = _setting(None, "functions that the model may call, as MODULE:FUNCTION with commas between")
+    max_turns: int = _setting(8, "most turns of the model in an episode", least=1)
+    max_turn_tokens: int | None = _setting(None, "longest turn in an episode; one that is cut off is answered", least=1)
+    tool_timeout: float = _setting(60.0, "seconds for a call of a tool or of the environment", least=1e-3)
+    parallel_episodes: int = _setting(1024, "most episodes that a rank plays at once", least=1)
     out: str | None = _setting(None, "folder for the run, new or empty (default: the next of runs/1, runs/2, ...)")
     resume: bool = _setting(False, "continue the run in the output folder from its checkpoint")
     seed: int = _setting(0, "fixes the order of the problems and the sampling", least=0)
@@ -125,8 +133,8 @@ def tracker_names(config: Config) -> list[str]:
 
 
 def with_data_defaults(config: Config, dataset: object) -> Config:
-    built_in = dataset is None and config.data == "arithmetic"
-    unset = {name: pair[not built_in] for name, pair in DATA_DEFAULTS.items() if getattr(config, name) is None}
+    defaults = TASK_DEFAULTS.get(config.data, DATA_DEFAULTS) if dataset is None else DATA_DEFAULTS
+    unset = {name: value for name, value in defaults.items() if getattr(config, name) is None}
     if config.lora_rank and "learning_rate" in unset:
         unset["learning_rate"] *= LORA_RATE_FACTOR
     return dataclasses.replace(config, **unset)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
-from grpokern.training._config import DATA_DEFAULTS, LORA_RATE_FACTOR, Config
+from grpokern.training._config import DATA_DEFAULTS, LORA_RATE_FACTOR, TASK_DEFAULTS, Config
 from grpokern.training._fields import Setting, as_json, choices_of, items_of, settings_of
 
 C = TypeVar("C", bound=Config)
@@ -41,10 +41,12 @@ def config_from(args: argparse.Namespace, config_class: type[C], skip: Collectio
 
 def _help(setting: Setting) -> str:
     meaning: str = setting.metadata.get("help", "")
-    if setting.name in DATA_DEFAULTS and setting.default is None:
-        built_in, usual = DATA_DEFAULTS[setting.name]
+    built_in = [
+        f"{values[setting.name]} for {task}" for task, values in TASK_DEFAULTS.items() if setting.name in values
+    ]
+    if built_in and setting.default is None:
         lora = f"; {LORA_RATE_FACTOR} times that with LoRA" if setting.name == "learning_rate" else ""
-        meaning += f" (default: {usual}; {built_in} for arithmetic{lora})"
+        meaning += f" (default: {DATA_DEFAULTS.get(setting.name, 'none')}; {', '.join(built_in)}{lora})"
     elif not any(setting.default is blank for blank in (None, False, dataclasses.MISSING)) and setting.default != ():
         meaning += f" (default: {as_json(setting.name, setting.default)})"
     return meaning.strip().replace("%", "%%")

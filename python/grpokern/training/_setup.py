@@ -4,24 +4,30 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from tqdm.auto import tqdm
 
-from grpokern._base.checks import MAX_ROWS
+import grpokern
+from grpokern._base.checks import MAX_NEW_TOKENS, MAX_ROWS, integer, listed
 from grpokern._base.public import public
 from grpokern._data.load import Problem, load_problems
+from grpokern._data.sources import ENVIRONMENTS
 from grpokern._models.loading import load_tokenizer
 from grpokern._models.update import compile_layers
 from grpokern._rollout.prompts import check_template_kwargs
 from grpokern._rollout.result import Rollout
-from grpokern.rewards._functions import load_reward, needs_answers
+from grpokern.rewards._environment import Environment
+from grpokern.rewards._functions import functions_of, load_named, needs_answers
 from grpokern.training._batch import Batch, rewarded
 from grpokern.training._clock import Clock
 from grpokern.training._config import Config, with_data_defaults
+from grpokern.training._episodes.play import Player
+from grpokern.training._episodes.rewarding import rewarded_episodes
 from grpokern.training._passes import Pass, Passes
 from grpokern.training._policy import Reference, load_policy, make_trainable
 from grpokern.training._ranks import Ranks, find_ranks
@@ -52,6 +58,16 @@ class Setup:
         self.config, self.device, self.model, self.tokenizer = config, ranks.device, model, task.tokenizer
         self.problems, self.held_out = task.fitting(problems), task.fitting(held_out)
         self._ranks, self._task, self._reference = ranks, task, reference
+        self._player = None
+        if task.environment:
+            sources = (model.config, model.generation_config, self.tokenizer)
+            eos_ids = {token for source in sources for token in listed(source.eos_token_id)}
+            self._player = Player(config, task, task.environment, eos_ids)
+
+    @property
+    def has_environment(self) -> bool:
+        """Whether the run has an environment or tools, so that `play` takes the place of `sample`."""
+        return self._player is not None
 
     @property
     def parameters(self) -> list[nn.Parameter]:
@@ -91,13 +107,15 @@ class Setup:
         `generate(prompt_ids, n=, tokenizer=)` is called as `grpokern.generate` is, without the model. Rewards see
         `done` as `trainer_state.global_step`. `clock` gets the phases `rollout` and `reward`.
         """
-        if not problems:
-            raise ValueError("problems is empty")
+        # A loop that knows nothing of episodes would train on the environment's tokens, so it gets none.
+        if self.has_environment:
+            raise ValueError(
+                "the run has an environment or tools, but this loop samples single turns. It must call setup.play, "
+                "and train only the tokens of batch.mask, as grpokern/grpo.py does"
+            )
         ranks, task, timer = self._ranks, self._task, clock or Clock(self.device)
 
-        def sample_share() -> Batch | None:
-            if not (share := problems[ranks.share(len(problems))]):
-                return None
+        def sample_share(share: Sequence[Problem]) -> Batch:
             with timer.phase("rollout"), ranks.drawing_share(len(problems), n):
                 quiet = {"progress": False} if ranks.index else {}
                 rollout = generate(list(map(task.prompt_ids, share)), n=n, tokenizer=self.tokenizer, **quiet)
@@ -108,9 +126,54 @@ class Setup:
                 grades = task.grade(rows, texts, rollout.completion_ids, step=done, steps=self.config.steps or 0)
                 return rewarded(rollout, grades, n, self.config.reward_truncated)
 
+        return self._in_shares(problems, sample_share)
+
+    def play(
+        self,
+        problems: Sequence[Problem],
+        n: int,
+        *,
+        seed: int,
+        max_new_tokens: int,
+        done: int = 0,
+        clock: Clock | None = None,
+        progress: bool | None = None,
+        **sampling: Any,
+    ) -> Batch:
+        """As `sample`, for episodes with the run's environment and tools. Train only the tokens of the batch's `mask`.
+
+        `max_new_tokens` counts the environment's tokens too. `sampling` goes to `Engine.agenerate`. The engine is
+        closed before the rewards are called.
+        """
+        if (player := self._player) is None:
+            raise ValueError("the run has no environment and no tools: call setup.sample")
+        n, seed = integer("n", n, 1, MAX_ROWS), integer("seed", seed, -(1 << 63), (1 << 64) - 1) % (1 << 64)
+        limit = integer("max_new_tokens", max_new_tokens, 1, MAX_NEW_TOKENS)
+        config, timer = self.config, clock or Clock(self.device)
+        hidden = True if self._ranks.index or progress is False else False if progress else None
+
+        def play_share(share: Sequence[Problem]) -> Batch:
+            rows = [problem for problem in share for _ in range(n)]
+            numbered = list(enumerate(rows, self._ranks.share(len(problems)).start * n))
+            with (
+                timer.phase("rollout"),
+                tqdm(desc="play", total=len(rows), unit="episode", leave=False, disable=hidden, delay=2) as bar,
+                grpokern.Engine(self.model, tokenizer=self.tokenizer) as engine,
+            ):
+                generate = partial(engine.agenerate, progress=False, **sampling)
+                episodes = player.play(numbered, generate, seed, limit, bar.update)
+            with timer.phase("reward"):
+                return rewarded_episodes(self._task, rows, episodes, n, config, done)
+
+        return self._in_shares(problems, play_share)
+
+    def _in_shares(self, problems: Sequence[Problem], work: Callable[[Sequence[Problem]], Batch]) -> Batch:
+        if not problems:
+            raise ValueError("problems is empty")
+        share = problems[self._ranks.share(len(problems))]
         # Every rank has the problems, whose columns may be large or impossible to pickle.
-        shares = [share for share in ranks.gather(sample_share) if share is not None]
-        return replace(Batch.join(shares), problems=list(problems))
+        batches = [batch for batch in self._ranks.gather(lambda: work(share) if share else None) if batch is not None]
+        return replace(Batch.join(batches), problems=list(problems))
 
     def run_passes(
         self, batch: Batch, groups: Sequence[int], one_pass: Callable[[Pass], Mapping[str, Tensor] | None]
@@ -157,6 +220,8 @@ def prepare(
     reward: Reward | None = None,
     dataset: Any = None,
     *,
+    environment: Any = None,
+    tools: Sequence[Any] | None = None,
     model: Any = None,
     tokenizer: Any = None,
     ranks: Ranks | None = None,
@@ -165,8 +230,7 @@ def prepare(
     """Loads all that a step needs, what is quick to check first. Writes nothing."""
     config, ranks = with_data_defaults(config, dataset), ranks or find_ranks(config.device)
     check_template_kwargs(config.chat_template_kwargs)
-    if reward is None and config.reward is not None:
-        reward = load_reward(config.reward)
+    reward, environment = load_code(config, dataset, reward, environment, tools)
     problems, held_out = load_problems(
         config.data,
         dataset,
@@ -183,12 +247,36 @@ def prepare(
     model, reference = make_trainable(load_policy(config, ranks.device) if model is None else model, config)
     if config.compile:
         compile_layers(model)
-    task = task_for(config, model, tokenizer, reward, problems + held_out, now)
+    task = task_for(config, model, tokenizer, reward, problems + held_out, now, environment)
     return Setup(config, ranks, model, task, problems, held_out, reference)
 
 
+def load_code(
+    config: Config, dataset: Any = None, reward: Reward | None = None, factory: Any = None, tools: Any = None
+) -> tuple[Reward | None, Environment | None]:
+    """The user's code: what is given, or else what the settings name. An environment's own reward joins the others."""
+    given = {"reward": reward, "environment": factory, "tools": tools}
+    named = load_named({name: spec for name in given if given[name] is None and (spec := getattr(config, name))})
+    reward, tools = named.get("reward", reward), named.get("tools", tools)
+    (factory,) = named.get("environment", [factory])
+    if factory is None and dataset is None:
+        factory = ENVIRONMENTS.get(config.data)
+    if factory is None and not tools:
+        return reward, None
+    environment = Environment(factory, tools or [], config.tool_timeout)
+    if environment.has_reward:
+        reward = [*([] if reward is None else functions_of(reward)), environment.reward()]
+    return reward, environment
+
+
 def task_for(
-    config: Config, model: Any, tokenizer: Any, reward: Reward | None, problems: list[Problem], now: datetime | None
+    config: Config,
+    model: Any,
+    tokenizer: Any,
+    reward: Reward | None,
+    problems: list[Problem],
+    now: datetime | None,
+    environment: Environment | None,
 ) -> Task:
     return Task(
         tokenizer,
@@ -199,4 +287,5 @@ def task_for(
         system_prompt=config.system_prompt,
         template_kwargs=config.chat_template_kwargs,
         now=now,
+        environment=environment,
     )

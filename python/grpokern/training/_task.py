@@ -3,13 +3,16 @@
 import math
 import warnings
 from array import array
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
+from grpokern._base.chats import Chat
 from grpokern._data.load import Problem
 from grpokern._rollout.prompts import FarTooLong, encode_prompts
+from grpokern.rewards._environment import Environment
 from grpokern.rewards._functions import Reward, functions_of
-from grpokern.rewards._grading import Grader, Grades
+from grpokern.rewards._grading import Grader, Grades, Lists
 
 __all__ = ["Reward", "Task"]
 
@@ -30,11 +33,15 @@ class Task:
         system_prompt: str | None = None,
         template_kwargs: dict[str, Any] | None = None,
         now: datetime | None = None,
+        environment: Environment | None = None,
     ) -> None:
         """`now` is the time that a chat template sees, so that a run has the same prompts on the day it resumes."""
-        self.tokenizer, self._template_kwargs = tokenizer, template_kwargs
+        self.tokenizer, self.context, self.environment = tokenizer, context, environment
+        self.template_kwargs, self._system_prompt, self._now = template_kwargs, system_prompt, now
+        if environment:
+            self._prepare_episodes(environment, problems)
         self._columns = sorted({name for problem in problems for name in problem.columns if isinstance(name, str)})
-        self._grader = Grader(functions_of(reward), self._columns)
+        self._grader = Grader(functions_of(reward), self._columns + (environment.offers if environment else []))
         self._longest = math.inf if max_prompt_tokens is None else max_prompt_tokens
         self._room = context if max_prompt_tokens is None else max_prompt_tokens
 
@@ -43,9 +50,9 @@ class Task:
         self._ids: dict[Problem, array[int]] = {}
         for problem in problems:
             if (key := (id(problem.prompt), problem.is_question)) not in encoded:
-                encoded[key] = self._encode(problem, system_prompt, now)
+                encoded[key] = self._encode(problem)
             self._ids[problem] = encoded[key]
-        if template_kwargs and all(isinstance(p.model_input(tokenizer, system_prompt), str) for p in problems):
+        if template_kwargs and all(isinstance(self._model_input(problem), str) for problem in problems):
             warnings.warn("chat_template_kwargs has no effect: no prompt goes through a chat template", stacklevel=2)
         if past := [problem for problem in problems if context <= self._length(problem) <= self._longest]:
             raise ValueError(
@@ -53,13 +60,27 @@ class Task:
                 f"A max_prompt_tokens below that leaves out such prompts, of which there are {len(past)}"
             )
 
-    def _encode(self, problem: Problem, system_prompt: str | None, now: datetime | None) -> "array[int]":
+    def _prepare_episodes(self, environment: Environment, problems: list[Problem]) -> None:
+        if not self.tokenizer.chat_template:
+            raise ValueError("an environment or a tool needs a chat template, and the model's tokenizer has none")
+        for problem in problems:
+            environment.keywords(problem.prompt, problem.columns, problem.where)
+        if environment.schemas:
+            if "tools" in (self.template_kwargs or {}):
+                raise ValueError("chat_template_kwargs has 'tools', which would hide the tools that the run calls")
+            self.template_kwargs = (self.template_kwargs or {}) | {"tools": environment.schemas}
+
+    def _model_input(self, problem: Problem) -> Any:
+        """An episode is always a chat."""
+        problem = replace(problem, is_question=True) if self.environment else problem
+        return problem.model_input(self.tokenizer, self._system_prompt)
+
+    def _encode(self, problem: Problem, chat: Chat | None = None) -> "array[int]":
         """Empty for a prompt that is too long to be worth tokenising."""
         if not isinstance(problem.prompt, str) and not self.tokenizer.chat_template:
             raise ValueError(f"{problem.where}: the prompt is a chat, but the model's tokenizer has no chat template")
         try:
-            prompt = problem.model_input(self.tokenizer, system_prompt)
-            keywords = self._template_kwargs
+            prompt, keywords, now = chat or self._model_input(problem), self.template_kwargs, self._now
             (ids,) = encode_prompts([prompt], self.tokenizer, context=self._room, now=now, template_kwargs=keywords)
             return array("i", ids)
         except FarTooLong:
@@ -88,6 +109,21 @@ class Task:
     def prompt_ids(self, problem: Problem) -> list[int]:
         return self._ids[problem].tolist()
 
+    def opening(self, problem: Problem, added: str) -> tuple[Chat, list[int]]:
+        """An episode's prompt and its tokens, with the text that the environment adds to the last message."""
+        *chat, last = self._model_input(problem)
+        if not added:
+            return [*chat, last], self.prompt_ids(problem)
+        content = last.get("content") or ""
+        content = content + added if isinstance(content, str) else [*content, {"type": "text", "text": added}]
+        chat.append(last | {"content": content})
+        if not 0 < len(ids := self._encode(problem, chat)) < self.context:
+            raise ValueError(
+                f"{problem.where}: with the text from the environment's reset, the prompt has "
+                f"{len(ids) or f'far more than {self._room}'} tokens; the model's context is {self.context}"
+            )
+        return chat, ids.tolist()
+
     def grade(
         self,
         problems: list[Problem],
@@ -96,8 +132,9 @@ class Task:
         *,
         step: int = 0,
         steps: int = 0,
+        given: Lists | None = None,
     ) -> Grades:
-        """Takes one item per completion. As in TRL, a chat prompt gets a chat completion."""
+        """Takes one item per completion. As in TRL, a chat prompt gets a chat completion. `given` overrides."""
         lists: dict[str, list[Any]] = {name: [p.columns.get(name) for p in problems] for name in self._columns}
         lists["prompts"] = [problem.prompt for problem in problems]
         lists["completion_ids"] = [list(ids) for ids in completion_ids]
@@ -111,4 +148,4 @@ class Task:
             shown = text if len(text) <= 300 else f"{text[:100]} ... {text[-200:]}"
             return f"{problems[index].where}, completion {shown!r}"
 
-        return self._grader.grade(lists, describe, step, steps)
+        return self._grader.grade(lists | (given or {}), describe, step, steps)

@@ -11,7 +11,7 @@ import shutil
 import warnings
 import zipfile
 from array import array
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from datetime import datetime
 from functools import partial
@@ -79,12 +79,14 @@ class Run:
             error.add_note("Saved steps are safe: continue with --resume")
         self._held.__exit__(kind, error, trace)
 
-    def prepare(self, reward: Reward | None = None) -> Setup:
-        """Loads the problems, the tokenizer and the model. `reward` takes the place of `config.reward`."""
+    def prepare(
+        self, reward: Reward | None = None, *, environment: Any = None, tools: Sequence[Any] | None = None
+    ) -> Setup:
+        """Loads the problems, the tokenizer and the model. Each argument takes the place of the setting of its name."""
         if not hasattr(self, "_ranks"):
             raise RuntimeError("a Run works only in a `with` block")
-        config, ranks = self._config, self._ranks
-        self._setup = ranks.together(lambda: prepare(config, reward, self._dataset, ranks=ranks, now=self._began))
+        given = {"environment": environment, "tools": tools, "ranks": self._ranks, "now": self._began}
+        self._setup = self._ranks.together(lambda: prepare(self._config, reward, self._dataset, **given))
         return self._setup
 
     def steps(self, optimizer: torch.optim.Optimizer, evaluate: Callable[[int], Batch] | None = None) -> Iterator[int]:

@@ -1,0 +1,1 @@
+"""Episodes: the turns of a model with an environment or tools, as one row of tokens."""

@@ -1,0 +1,52 @@
+"""A model's turn as a message, with the tools that it calls. transformers does the parsing."""
+
+import copy
+import importlib.util
+from typing import Any
+
+from grpokern.rewards._tools import Message
+
+
+class Reader:
+    def __init__(self, tokenizer: Any, schemas: list[dict[str, Any]], chat_template: str | None) -> None:
+        self._tokenizer, self._schemas = tokenizer, schemas
+        self._template = _response_template(tokenizer, chat_template) if schemas else None
+
+    def read(self, ids: list[int], before: list[int]) -> tuple[Message, str | None]:
+        """The message, and what is wrong with its tool calls if they can't be read. `before` opens the turn."""
+        plain = {"role": "assistant", "content": self._tokenizer.decode(ids, skip_special_tokens=True)}
+        if self._template is None:
+            return plain, None
+        try:
+            message = self._tokenizer.parse_response(ids, self._template, prefix=before, tools=self._schemas)
+            calls = [_checked(call) for call in message.get("tool_calls") or ()]
+        except Exception as error:  # a model may write anything
+            return plain, str(error).partition("\n")[0]
+        return (message | {"content": message.get("content") or "", "tool_calls": calls} if calls else plain), None
+
+
+def _checked(call: Any) -> dict[str, Any]:
+    """So that a reward can count on a call's shape."""
+    match call:
+        case {"function": {"name": str(name), **others}} if isinstance(others.get("arguments") or {}, dict):
+            return {**call, "function": {"name": name, "arguments": others.get("arguments") or {}}}
+    raise ValueError("it needs a name, and arguments that map names to values")
+
+
+def _response_template(tokenizer: Any, chat_template: str | None) -> Any:
+    """Few tokenizers bring their own yet, and TRL keeps those of the well-known chat templates."""
+    if getattr(tokenizer, "response_template", None):
+        return tokenizer.response_template
+    lack = "tools: the model's tokenizer has no response_template, which says how to read a tool call"
+    if importlib.util.find_spec("trl") is None:
+        raise ValueError(f"{lack}. TRL has those of many models: pip install trl")
+    from trl.chat_template_utils import add_response_schema
+
+    tokenizer = copy.copy(tokenizer)  # the run's own is saved with the model
+    tokenizer.chat_template = chat_template or tokenizer.chat_template
+    try:
+        return add_response_schema(tokenizer).response_template
+    except ValueError:
+        raise ValueError(
+            f"{lack}, and TRL knows none for its chat template. Add one to tokenizer_config.json"
+        ) from None
