@@ -101,6 +101,20 @@ def test_a_trl_step_is_split_into_its_parts(script, monkeypatch):
     assert liger.keys() == {"way", "skipped"}
 
 
+def test_the_shared_prefix_has_its_length_and_is_scored_once(script, monkeypatch):
+    module, packed = script("shared_prefix"), []
+
+    def score(*arguments, **options):
+        packed.append((scores := grpokern.score(*arguments, **options)).tokens)
+        return scores
+
+    monkeypatch.setattr(module.grpo, "score", score)
+    flags = "--shape tiny --system-tokens 200 --questions 3 --question-tokens 5 --samples 2 --new-tokens 4 --steps 1"
+    (row,) = rows_of(module, monkeypatch, flags)
+    assert 0 < row["rollout_seconds"] + row["update_seconds"] < row["step_seconds"]
+    assert len(packed) == 2 and all(200 + 5 < tokens <= 200 + 3 * (5 + 2 * 3) for tokens in packed)
+
+
 def test_the_ragged_model_draws_its_lengths_and_counts_down(script):
     model = script("shapes").build("tiny", tie_word_embeddings=False)
     start = script("ragged").rig(model, cap=128)
