@@ -24,6 +24,13 @@ SHOWN = {
         r" 2 rows: [\d.]+ ms a step, [1-9][\d,]* tokens a second; gate_up is bound by (memory|arithmetic|latency)",
         r"16 rows: [\d.]+ ms a step, [1-9][\d,]* tokens a second",
     ],
+    "4_environments": [
+        r"user: 'What is \d+ \+ \d\?'\nassistant: ",
+        r"step 10: reward [\d.]+ in [\d.]+ turns",
+        "image/png",
+        r"user: 'No, \d+\. Add \d to that\.'",
+        r"\d+ of \d+ tokens are trained, in 3 turns",
+    ],
 }
 
 every_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
