@@ -35,7 +35,7 @@ def save_model(shape: str, folder: Path) -> None:
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     # With no merges, each letter of a prompt is one token.
     words = [*ascii_letters, *(f"<{token}>" for token in range(len(ascii_letters), config.vocab_size))]
-    unset = dict.fromkeys(["unk_token", "eos_token", "pad_token"])
+    unset: dict[str, Any] = dict.fromkeys(["unk_token", "eos_token", "pad_token"])
     Qwen2Tokenizer({word: token for token, word in enumerate(words)}, [], **unset).save_pretrained(folder)
     assert AutoTokenizer.from_pretrained(folder).encode("abc") == [0, 1, 2]
 

@@ -33,7 +33,7 @@ class Environment:
         self.offers = ["environments"] * (factory is not None) + ["environment_rewards"] * self.has_reward
         if not (self.schemas or hasattr(kind, "reply")):
             raise ValueError(f"environment {self.name} has no method `reply` and no tool, so nothing answers the model")
-        self._reset = list(inspect.signature(kind.reset).parameters.values())[1:] if "reset" in members else []
+        self._reset = list(inspect.signature(members["reset"]).parameters.values())[1:] if "reset" in members else []
         try:
             inspect.signature(factory or (lambda: None)).bind()
         except TypeError as error:
