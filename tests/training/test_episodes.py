@@ -164,6 +164,12 @@ def test_a_loop_that_knows_no_episodes_gets_none(config, tmp_path, monkeypatch, 
     assert not records(tmp_path / "run")
 
 
+@pytest.mark.parametrize("name", ["max_turns", "max_turn_tokens"])
+def test_a_limit_on_turns_with_no_environment_gets_a_warning(name, start):
+    with pytest.warns(UserWarning, match=f"{name} has no effect"):
+        prepare(grpo.Config(model=start, device="cpu", **{name: 2}), dataset=[{"prompt": "1 + 1 =", "answer": 2}])
+
+
 def test_the_built_in_task_goes_on_while_the_total_is_right(start, monkeypatch):
     setup = prepare(grpo.Config(model=start, data="running-total", device="cpu"))
     assert len({problem.prompt for problem in setup.problems + setup.held_out}) == 720 and len(setup.held_out) == 90

@@ -1,5 +1,6 @@
 """All that a step works with, and the parts of a step that are divided among ranks."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -262,6 +263,9 @@ def load_code(
     if factory is None and dataset is None:
         factory = ENVIRONMENTS.get(config.data)
     if factory is None and not tools:
+        for name in "max_turns", "max_turn_tokens":
+            if getattr(config, name) != getattr(Config, name):
+                warnings.warn(f"{name} has no effect: there is no environment and no tool", stacklevel=2)
         return reward, None
     environment = Environment(factory, tools or [], config.tool_timeout)
     if environment.has_reward:
