@@ -4,6 +4,7 @@ import os
 from importlib.metadata import distribution
 from pathlib import Path
 
+import numpy as np
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
@@ -21,6 +22,7 @@ def files(*patterns: str) -> list[str]:
 class Build(build_ext):  # type: ignore[misc]
     def build_extension(self, ext: Extension) -> None:
         ext.extra_compile_args += ["-isystem", str(distribution("apache-tvm-ffi").locate_file("tvm_ffi/include"))]
+        ext.extra_compile_args += ["-isystem", np.get_include()]
         if cuda := toolkit.choose():
             sources, headers = files("kernels/cuda/**/*.cu"), files("kernels/*.h", "kernels/cuda/**/*.cuh")
             ext.extra_objects = nvcc.compile_all(cuda, sources, headers, Path(self.build_temp), strict=WERROR)

@@ -32,6 +32,7 @@ enum {
     GK_MAX_HEAD_DIM = 256, /* on the CPU; a GPU takes 64 and 128 */
     GK_SUM_TILE = 128,     /* logits in one gk_tile_sum */
     GK_CUDA_ALIGN = 16,    /* bytes, for pointers and row strides */
+    GK_ERROR_BYTES = 320,
 };
 
 #define GK_TRY(call)                                                                                                   \
@@ -71,7 +72,7 @@ typedef struct gk_context {
     int outer_device; /* current before `open` */
     void *outer_stream;
 
-    char error[320]; /* the cause of the last status other than GK_OK */
+    char error[GK_ERROR_BYTES]; /* the cause of the last status other than GK_OK */
 } gk_context;
 
 /* Records the message in the context and returns `status`. */
@@ -136,7 +137,7 @@ enum {
 /* GK_SUM_TILE adjacent logits of a row, or those left at its end. NaN or +inf among them makes `total` NaN. */
 typedef struct {
     float top;   /* the largest */
-    float total; /* the sum of exp((logit - top) * gk_inv_temperature); 0 if all are -inf */
+    float total; /* the sum of exp((logit - top) * inv_temperature); 0 if all are -inf */
 } gk_tile_sum;
 
 /* Sums of squares of rows, in parts. */
@@ -211,6 +212,28 @@ typedef struct {
     int32_t tokens;
 } gk_rope_store_params;
 
+/* Prefill: copies keys and values from the cache to k and v. Of `heads` it reads neither q nor what rotates. */
+typedef struct {
+    gk_heads heads;
+    const int32_t *slots; /* [tokens] */
+    int32_t tokens;
+} gk_gather_params;
+
+/* A sequence that goes on after a page of only `tail` keys, 0 < tail < GK_PAGE. pages[pages_at] is that page, and the
+ * `count` after it are the sequence's. */
+typedef struct {
+    int32_t pages_at, count, tail;
+} gk_shift;
+
+/* In every layer, moves each sequence's keys and values `tail` places on, and puts copies of the tail's before them.
+ * The last `tail` are lost. No two sequences have a page in common, but for their tails. */
+typedef struct {
+    void *arena; /* [layers, page_count, kv_heads, 2, GK_PAGE, key_bytes] */
+    const gk_shift *shifts;
+    const int32_t *pages;
+    int32_t count, layers, page_count, kv_heads, key_bytes;
+} gk_shift_params;
+
 typedef enum { GK_ROW_IDLE, GK_ROW_LIVE, GK_ROW_EOS, GK_ROW_FULL, GK_ROW_NOT_FINITE } gk_row_state;
 
 /* A decoding row, as the device keeps it. Attention and the sampler skip rows that are not live. */
@@ -220,7 +243,6 @@ typedef struct {
     int32_t own;               /* keys in the row's own pages, which is also the number of tokens sampled */
     int32_t state;             /* gk_row_state */
     int32_t id;                /* keys the row's noise */
-    int32_t seat;              /* the row's line in `seen` */
     int32_t first_part, parts; /* its partial results; a row with one part uses no scratch */
 } gk_row;
 
@@ -254,13 +276,26 @@ enum { GK_PARTIAL_TAIL = 4 }; /* room for the log-sum-exp, keeping 16-byte align
 
 /* ---- Sampling (the rule itself is in sampling.h) ---- */
 
+/* What is added to a row's logits, for the tiles of GK_SUM_TILE tokens that have any. */
+typedef struct {
+    const int32_t *lines; /* [tiles]: a tile's line of `values`, or -1. NULL with no bias */
+    const float *values;  /* [lines, GK_SUM_TILE], finite or -inf */
+} gk_bias;
+
+/* How one row draws. */
 typedef struct {
     uint64_t seed;
     float temperature; /* 0 is greedy */
+    /* The model's scale of the logits over the temperature, or over 1 if greedy. The penalty commutes with that scale.
+     */
+    float inv_temperature;
     float top_p, min_p, repetition_penalty;
     int32_t top_k; /* 0 is off */
     int32_t min_new_tokens, max_new_tokens;
-    float logit_scale; /* the model's, above 0. It joins the temperature, since the penalty commutes with it */
+    int32_t eos_count;
+    const int32_t *eos;
+    uint32_t *seen; /* [(vocab + 31) / 32]: a bit for each token that the row has seen. NULL with no penalty */
+    gk_bias bias;
 } gk_sampling;
 
 typedef struct {
@@ -271,16 +306,15 @@ typedef struct {
 /* Draws a token for each live row and advances the row with gk_advance_row. A row whose logits hold
  * NaN or +inf, or leave nothing to draw, only gets the state GK_ROW_NOT_FINITE. */
 typedef struct {
-    gk_row *rows;           /* [row_count] */
-    gk_draw *draws;         /* [row_count, GK_BURST]: a ring indexed by `own` */
-    uint32_t *seen;         /* [seats, (vocab + 31) / 32]: a bit per token; NULL with no penalty */
-    const float *logits;    /* [row_count, vocab] */
-    gk_tile_sum *tile_sums; /* [row_count, ceil(vocab / GK_SUM_TILE)], which the sampler may overwrite */
-    const int32_t *eos;     /* [eos_count] */
-    void *scratch;          /* sample_scratch(row_count, vocab) bytes, aligned to 256 */
-    int32_t row_count, vocab, eos_count;
+    gk_row *rows;                 /* [row_count] */
+    const gk_sampling *samplings; /* [row_count], which no kernel writes */
+    gk_draw *draws;               /* [row_count, GK_BURST]: a ring indexed by `own` */
+    const float *logits;          /* [row_count, vocab] */
+    gk_tile_sum *tile_sums;       /* [row_count, ceil(vocab / GK_SUM_TILE)], which the sampler may overwrite */
+    void *scratch;                /* sample_scratch(row_count, vocab) bytes, aligned to 256 */
+    int32_t row_count, vocab;
     bool summed; /* the LM head has filled `tile_sums` */
-    gk_sampling sampling;
+    bool plain;  /* gk_is_plain holds for every row */
 } gk_sample_params;
 
 /* ---- DualKV attention ---- */
@@ -298,6 +332,9 @@ typedef struct {
     int32_t segment_count, tokens, q_heads, kv_heads, head_dim;
     bool backward; /* plan the backward pass rather than the forward */
     bool deterministic;
+    /* Forward only: the first `lenders` segments have keys and no queries, and may overlap any other. The order is then
+     * free, if each segment's tokens come after its ancestors'. */
+    int32_t lenders;
 } gk_dualkv_shape;
 
 /* A back end's schedule for one shape. `data` is host memory without pointers, which the caller
@@ -343,6 +380,21 @@ typedef struct {
     gk_dtype dtype;
 } gk_logprob_params;
 
+/* ---- Fingerprints (the rule itself is in fingerprint.h) ---- */
+
+enum { GK_PIECE_BYTES = 1 << 20 };
+
+typedef struct {
+    const void *data; /* with any alignment */
+    int64_t bytes;    /* at most GK_PIECE_BYTES */
+} gk_piece;
+
+typedef struct {
+    uint64_t *sums; /* [count] */
+    const gk_piece *pieces;
+    int32_t count;
+} gk_fingerprint_params;
+
 /* ---- The table ---- */
 
 typedef struct gk_backend {
@@ -384,6 +436,8 @@ typedef struct gk_backend {
     gk_status (*norm)(gk_context *ctx, const gk_norm_params *p);
     gk_status (*linear)(gk_context *ctx, const gk_linear_params *p);
     gk_status (*rope_store)(gk_context *ctx, const gk_rope_store_params *p);
+    gk_status (*gather)(gk_context *ctx, const gk_gather_params *p);
+    gk_status (*shift)(gk_context *ctx, const gk_shift_params *p);
     gk_status (*decode_attention)(gk_context *ctx, const gk_decode_attention_params *p);
     gk_status (*sample)(gk_context *ctx, const gk_sample_params *p);
     gk_status (*dualkv_plan)(gk_context *ctx, gk_dualkv_plan *plan, const gk_dualkv_shape *shape);
@@ -391,6 +445,7 @@ typedef struct gk_backend {
     gk_status (*dualkv_backward)(gk_context *ctx, const gk_dualkv_params *p);
     gk_status (*logprob_forward)(gk_context *ctx, const gk_logprob_params *p);
     gk_status (*logprob_backward)(gk_context *ctx, const gk_logprob_params *p);
+    gk_status (*fingerprint)(gk_context *ctx, const gk_fingerprint_params *p);
 
     const struct gk_training_ops *training; /* training.h */
 } gk_backend;

@@ -1,6 +1,6 @@
 /* The sampling rule, shared by the back ends so that a seed means the same on each.
  *
- * 1. A token's score is its logit after the repetition penalty and the ban on an early EOS.
+ * 1. A token's score is its logit after the bias, the repetition penalty and the ban on an early EOS.
  * 2. Top-k, top-p and min-p each keep the tokens up to some depth below the best score (gk_depth).
  *    Ties stay. Top-p weighs only what top-k kept.
  * 3. A draw inverts two running sums of exp(score / temperature), in token order: one finds a tile of
@@ -32,24 +32,26 @@ GK_RULE gk_noise gk_noise_of(uint64_t seed, const gk_row *row, uint32_t draw) {
 /* A draw takes the first index at which the running sum is above this. */
 GK_RULE uint64_t gk_share(uint64_t total, uint64_t fraction) { return (uint64_t)((__uint128_t)total * fraction >> 64); }
 
-GK_RULE float gk_inv_temperature(const gk_sampling *s) {
-    return s->logit_scale / (s->temperature > 0 ? s->temperature : 1.0F);
-}
-
 GK_RULE bool gk_truncates(const gk_sampling *s) {
     return s->temperature > 0 && (s->top_k > 0 || s->top_p < 1 || s->min_p > 0);
 }
 
 GK_RULE bool gk_proposes(const gk_sampling *s) { return s->temperature > 0 && s->top_k == 0 && s->top_p < 1; }
 
-/* A bit for each token that the row has seen, or NULL with no penalty. */
-GK_RULE uint32_t *gk_seen(const gk_sample_params *p, const gk_row *row) {
-    return p->seen ? p->seen + (int64_t)row->seat * ((p->vocab + 31) / 32) : NULL;
-}
+GK_RULE bool gk_is_plain(const gk_sampling *s) { return !gk_truncates(s) && !s->seen; }
 
 /* How many of the EOS tokens the row may not draw yet: all or none. */
-GK_RULE int32_t gk_banned(const gk_sample_params *p, const gk_row *row) {
-    return row->own < p->sampling.min_new_tokens ? p->eos_count : 0;
+GK_RULE int32_t gk_banned(const gk_sampling *s, const gk_row *row) {
+    return row->own < s->min_new_tokens ? s->eos_count : 0;
+}
+
+/* Whether the tile of this token has a bias. */
+GK_RULE bool gk_is_biased(const gk_bias *bias, uint32_t token) {
+    return bias->lines && bias->lines[token / GK_SUM_TILE] >= 0;
+}
+
+GK_RULE float gk_bias_of(const gk_bias *bias, uint32_t token) {
+    return bias->values[(uint32_t)bias->lines[token / GK_SUM_TILE] * GK_SUM_TILE + token % GK_SUM_TILE];
 }
 
 /* The score of a token that the row has seen. */
@@ -77,14 +79,15 @@ GK_RULE uint64_t gk_nucleus(const gk_sampling *s, uint64_t total) {
 }
 
 /* `row` is the caller's copy of row `index`. */
-GK_RULE void gk_advance_row(const gk_sample_params *p, int32_t index, gk_row row, gk_draw draw, bool is_eos) {
+GK_RULE void gk_advance_row(const gk_sample_params *p, const gk_sampling *s, int32_t index, gk_row row, gk_draw draw,
+                            bool is_eos) {
     p->draws[(int64_t)index * GK_BURST + row.own % GK_BURST] = draw;
-    if (p->seen) gk_seen(p, &row)[draw.token / 32] |= 1U << (draw.token % 32);
+    if (s->seen) s->seen[draw.token / 32] |= 1U << (draw.token % 32);
     row.token = draw.token;
     row.own++;
     if (is_eos) {
         row.state = GK_ROW_EOS;
-    } else if (row.own >= p->sampling.max_new_tokens) {
+    } else if (row.own >= s->max_new_tokens) {
         row.state = GK_ROW_FULL;
     }
     p->rows[index] = row;

@@ -24,10 +24,13 @@ int gk_add_head(PyObject *module);
 int gk_add_layer(PyObject *module);
 int gk_add_linear(PyObject *module);
 int gk_add_dualkv(PyObject *module);
-int gk_add_rollout(PyObject *module);
+int gk_add_engine(PyObject *module);
+int gk_add_fingerprint(PyObject *module);
 
 /* Returns a new reference to the type, which the module holds too. */
 PyObject *gk_add_type(PyObject *module, PyType_Spec *spec);
+/* Py_XDECREF that keeps a pending exception, since a tensor's deleter may run Python code. */
+void gk_let_go(PyObject *object);
 /* The last step of a type's tp_dealloc. */
 void gk_free_object(PyObject *self);
 
@@ -45,7 +48,9 @@ typedef struct {
 gk_call gk_call_begin(PyObject *module);
 /* Sets a Python exception, unless the call has failed already. The format is PyErr_Format's. */
 void gk_call_fail(gk_call *call, PyObject *type, const char *format, ...);
-/* Raises what a status from the engine means. */
+/* The type of exception that a status from the engine means. */
+PyObject *gk_exception_for(const gk_call *call, gk_status status);
+/* Raises it. */
 void gk_call_check(gk_call *call, gk_status status);
 /* Opens the back end of the call's device on `queue`, a (stream, threads) pair. False on failure. */
 bool gk_call_open(gk_call *call, PyObject *queue);
@@ -100,6 +105,9 @@ gk_view gk_view_of(gk_call *call, PyObject *tensor, const char *name, int flags,
 
 #define GK_GAIN(call, tensor, name, flags, length)                                                                     \
     gk_values_in(GK_VIEW(call, tensor, name, GK_COMPUTE | GK_OR_FLOAT32 | (flags), length))
+
+/* The memory from the first element of a tensor of any type and layout to its last. */
+gk_piece gk_span_of(gk_call *call, PyObject *tensor, const char *name);
 
 /* A writable uint8 tensor of at least `bytes`. */
 char *gk_bytes_of(gk_call *call, PyObject *tensor, const char *name, size_t bytes);

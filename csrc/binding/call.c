@@ -16,16 +16,19 @@ void gk_call_fail(gk_call *call, PyObject *type, const char *format, ...) {
     va_end(arguments);
 }
 
+PyObject *gk_exception_for(const gk_call *call, gk_status status) {
+    const gk_module_state *state = PyModule_GetState(call->module);
+    return status == GK_INVALID       ? PyExc_ValueError
+           : status == GK_UNSUPPORTED ? state->unsupported_error
+           : status == GK_NO_MEMORY   ? PyExc_MemoryError
+           : status == GK_NOT_FINITE  ? PyExc_FloatingPointError
+                                      : PyExc_RuntimeError;
+}
+
 void gk_call_check(gk_call *call, gk_status status) {
     if (status == GK_OK) return;
     if (PyErr_Occurred()) call->failed = true; /* a hook raised, and that is the real cause */
-    const gk_module_state *state = PyModule_GetState(call->module);
-    PyObject *type = status == GK_INVALID       ? PyExc_ValueError
-                     : status == GK_UNSUPPORTED ? state->unsupported_error
-                     : status == GK_NO_MEMORY   ? PyExc_MemoryError
-                     : status == GK_NOT_FINITE  ? PyExc_FloatingPointError
-                                                : PyExc_RuntimeError;
-    gk_call_fail(call, type, "%s", call->ctx.error);
+    gk_call_fail(call, gk_exception_for(call, status), "%s", call->ctx.error);
 }
 
 bool gk_call_open(gk_call *call, PyObject *queue) {
@@ -43,14 +46,18 @@ bool gk_call_open(gk_call *call, PyObject *queue) {
     return call->open;
 }
 
+void gk_let_go(PyObject *object) {
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    Py_XDECREF(object);
+    PyErr_Restore(type, value, traceback);
+}
+
 PyObject *gk_call_end(gk_call *call, PyObject *result) {
     if (call->open) call->ctx.backend->close(&call->ctx);
-    PyObject *type, *value, *traceback;
-    PyErr_Fetch(&type, &value, &traceback); /* a tensor's deleter may run Python code */
-    Py_XDECREF(call->capsules);
-    if (call->failed) Py_CLEAR(result);
-    PyErr_Restore(type, value, traceback);
-    return result;
+    gk_let_go(call->capsules);
+    if (call->failed) gk_let_go(result);
+    return call->failed ? NULL : result;
 }
 
 void gk_check_heads(gk_call *call, int64_t q_heads, int64_t kv_heads, int64_t head_dim) {

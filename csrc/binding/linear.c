@@ -1,7 +1,7 @@
 /* The engine's matrix product on its own, and the ways in which it can run: for tuning and tests. */
 #include "binding.h"
 
-#include "engine/decode.h"
+#include "engine/rollout/decode.h"
 
 /* Reads the factors, which fix the product's shape. */
 static gk_linear_params product_of(gk_call *call, PyObject *x, PyObject *weights[3], int kind) {

@@ -52,7 +52,8 @@ static int execute(PyObject *module) {
     bool failed = PyModule_AddObjectRef(module, "UnsupportedError", state->unsupported_error) < 0 ||
                   PyModule_AddIntConstant(module, "PAGE_TOKENS", GK_PAGE) < 0 || gk_add_pool(module) < 0 ||
                   gk_add_step(module) < 0 || gk_add_head(module) < 0 || gk_add_layer(module) < 0 ||
-                  gk_add_linear(module) < 0 || gk_add_dualkv(module) < 0 || gk_add_rollout(module) < 0;
+                  gk_add_linear(module) < 0 || gk_add_dualkv(module) < 0 || gk_add_engine(module) < 0 ||
+                  gk_add_fingerprint(module) < 0;
     return failed ? -1 : 0;
 }
 

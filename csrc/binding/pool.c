@@ -67,7 +67,6 @@ static PyObject *pool_open(PyObject *self, PyObject *prompt) {
     handle->pool = (pool_object *)Py_NewRef(self);
     gk_call call = gk_call_begin(module_of(self));
     gk_sequence *parent = prompt == Py_None ? NULL : gk_sequence_of(&call, self, prompt, "prompt");
-    if (parent && parent->parent) gk_call_fail(&call, PyExc_ValueError, "prompt: a fork can't be forked again");
     if (!call.failed) gk_call_check(&call, gk_sequence_open(&call.ctx, &handle->sequence, parent));
     return gk_call_end(&call, (PyObject *)handle);
 }
@@ -88,7 +87,11 @@ static PyObject *pool_extend(PyObject *self, PyObject *args) {
     return gk_call_end(&call, Py_NewRef(Py_None));
 }
 
-static int32_t shared_length(const gk_sequence *sequence) { return sequence->parent ? sequence->parent->length : 0; }
+static int32_t whole_length(const gk_sequence *sequence) {
+    int32_t length = 0;
+    for (; sequence; sequence = sequence->parent) length += sequence->length;
+    return length;
+}
 
 static PyObject *pool_slots(PyObject *self, PyObject *args) {
     PyObject *object;
@@ -97,11 +100,12 @@ static PyObject *pool_slots(PyObject *self, PyObject *args) {
     gk_call call = gk_call_begin(module_of(self));
     const gk_sequence *sequence = gk_sequence_of(&call, self, object, "sequence");
     if (!sequence) return gk_call_end(&call, NULL);
-    int32_t shared = shared_length(sequence), length = shared + sequence->length;
+    const int32_t length = whole_length(sequence);
     start = (int)gk_min(gk_max(start, 0), length);
     PyObject *result = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)(length - start) * (Py_ssize_t)sizeof(int32_t));
-    for (int32_t i = start; result && i < length; i++) {
-        int32_t slot = i < shared ? gk_slot(sequence->parent, i) : gk_slot(sequence, i - shared);
+    for (int32_t i = length - 1, above = length - sequence->length; result && i >= start; i--) {
+        while (i < above) sequence = sequence->parent, above -= sequence->length;
+        const int32_t slot = gk_slot(sequence, i - above);
         memcpy(PyByteArray_AsString(result) + (size_t)(i - start) * sizeof slot, &slot, sizeof slot);
     }
     return gk_call_end(&call, result);
@@ -110,7 +114,7 @@ static PyObject *pool_slots(PyObject *self, PyObject *args) {
 static PyObject *pool_length(PyObject *self, PyObject *object) {
     gk_call call = gk_call_begin(module_of(self));
     const gk_sequence *sequence = gk_sequence_of(&call, self, object, "sequence");
-    return gk_call_end(&call, sequence ? PyLong_FromLong(shared_length(sequence) + sequence->length) : NULL);
+    return gk_call_end(&call, sequence ? PyLong_FromLong(whole_length(sequence)) : NULL);
 }
 
 static void release(sequence_object *handle) {
@@ -134,7 +138,7 @@ static PyGetSetDef pool_properties[] = {{.name = "free_pages", .get = pool_free_
 static PyMethodDef pool_methods[] = {
     {"open", pool_open, METH_O, "open($self, prompt, /)\n--\n\nAn empty sequence that continues `prompt`, or None."},
     {"extend", pool_extend, METH_VARARGS, "extend($self, sequence, tokens, /)\n--\n\nTakes room for more tokens."},
-    {"length", pool_length, METH_O, "length($self, sequence, /)\n--\n\nIts tokens, the prompt's included."},
+    {"length", pool_length, METH_O, "length($self, sequence, /)\n--\n\nIts tokens, its ancestors' included."},
     {"slots", pool_slots, METH_VARARGS,
      "slots($self, sequence, start, /)\n--\n\nPage * 16 + offset of each token from `start` on, as int32."},
     {"release", pool_release, METH_O, "release($self, sequence, /)\n--\n\nGives its pages back."},

@@ -195,6 +195,10 @@ static bool is_only_an_offset(PyObject *tensor, const DLTensor *t) {
     return same;
 }
 
+static void refuse_absent(const argument *arg) {
+    REFUSE(arg, PyExc_ValueError, "%s", "has no memory: it may be sharded or offloaded");
+}
+
 static gk_view check_memory(const argument *arg, PyObject *tensor, const DLTensor *t) {
     gk_view view = {.data = t->data ? (char *)t->data + t->byte_offset : NULL,
                     .is_float32 = same_type(t->dtype, COMPUTE_TYPES[GK_F32])};
@@ -224,7 +228,7 @@ static gk_view check_memory(const argument *arg, PyObject *tensor, const DLTenso
         REFUSE(arg, PyExc_ValueError, "is not aligned: its address and row strides must be multiples of %lld bytes",
                (long long)alignment);
     } else if (!view.data || is_only_an_offset(tensor, t)) {
-        REFUSE(arg, PyExc_ValueError, "%s", "has no memory: it may be sharded or offloaded");
+        refuse_absent(arg);
     }
     return view;
 }
@@ -242,6 +246,22 @@ gk_view gk_view_of(gk_call *call, PyObject *tensor, const char *name, int flags,
     if (call->failed) return (gk_view){0};
     gk_view view = check_memory(&arg, tensor, &managed->dl_tensor);
     return call->failed ? (gk_view){0} : view;
+}
+
+gk_piece gk_span_of(gk_call *call, PyObject *tensor, const char *name) {
+    const argument arg = {call, name, 0};
+    const DLManagedTensorVersioned *managed = call->failed ? NULL : import(&arg, tensor);
+    if (!managed) return (gk_piece){0};
+    const DLTensor *t = &managed->dl_tensor;
+    int64_t dense = 1, last = 0;
+    for (int i = t->ndim - 1; i >= 0; dense *= t->shape[i--]) {
+        const int64_t reach = (t->shape[i] - 1) * (t->strides ? t->strides[i] : dense);
+        if (reach < 0 && t->shape[i] > 0) REFUSE(&arg, PyExc_ValueError, "%s", "has a stride that runs backwards");
+        last += reach;
+    }
+    if (dense > 0 && (!t->data || is_only_an_offset(tensor, t))) refuse_absent(&arg);
+    if (dense == 0 || call->failed) return (gk_piece){0};
+    return (gk_piece){(char *)t->data + t->byte_offset, (last + 1) * t->dtype.bits * t->dtype.lanes / 8};
 }
 
 char *gk_bytes_of(gk_call *call, PyObject *tensor, const char *name, size_t bytes) {

@@ -12,28 +12,84 @@ enum {
     NARROW_LONGEST = 1024,
 };
 
-typedef struct {
-    int32_t first, count; /* rows */
-    int32_t prompt_keys;
-    int32_t tile_rows; /* rows that share one read of the prompt */
-} group;
-
-static group group_at(gk_sequence *const *sequences, int32_t first, int32_t count, int32_t most_rows) {
-    const gk_sequence *prompt = sequences[first]->parent;
-    group g = {.first = first, .count = 1, .prompt_keys = prompt ? prompt->length : 0, .tile_rows = 1};
-    while (prompt && first + g.count < count && sequences[first + g.count]->parent == prompt) g.count++;
-    if (g.prompt_keys > SHORT_PROMPT) g.tile_rows = (int32_t)gk_ceil_div(g.count, gk_ceil_div(g.count, most_rows));
-    return g;
+/* In the group's ancestors, before this page of theirs. */
+static int32_t keys_before(const gk_batch *batch, const gk_group *g, int32_t page) {
+    return page > 0 ? batch->ends.at[g->pages_at + page - 1] : 0;
 }
 
-/* That the prompt items would read, for one KV head. */
-static int64_t shared_keys(gk_sequence *const *sequences, int32_t count, int32_t most_rows) {
-    int64_t keys = 0;
-    for (int32_t first = 0; first < count;) {
-        group g = group_at(sequences, first, count, most_rows);
-        if (g.prompt_keys > SHORT_PROMPT) keys += g.prompt_keys * gk_ceil_div(g.count, g.tile_rows);
-        first += g.count;
+/* Lists the pages of a group's ancestors, from the root down. */
+static gk_status add_group(gk_context *ctx, gk_batch *batch, gk_group g, const gk_sequence *parent) {
+    int32_t keys = 0;
+    for (const gk_sequence *s = parent; s; s = s->parent)
+        g.depth += (int32_t)gk_pages_for(s->length), keys += s->length;
+    g.pages_at = (int32_t)batch->pages.count;
+    GK_RESERVE(ctx, batch->pages, (int64_t)g.pages_at + g.depth);
+    GK_RESERVE(ctx, batch->ends, (int64_t)g.pages_at + g.depth);
+    int64_t at = batch->pages.count += g.depth;
+    for (const gk_sequence *s = parent; s; s = s->parent) {
+        keys -= s->length;
+        for (int64_t page = gk_pages_for(s->length); page > 0; page--) {
+            batch->pages.at[--at] = s->pages.at[page - 1];
+            batch->ends.at[at] = keys + (int32_t)gk_min(s->length, page * GK_PAGE);
+        }
     }
+    if (batch->groups.count > 0) {
+        const gk_group *before = &batch->groups.at[batch->groups.count - 1];
+        const int64_t most = gk_min(g.depth, before->depth);
+        while (g.common < most &&
+               batch->pages.at[g.pages_at + g.common] == batch->pages.at[before->pages_at + g.common])
+            g.common++;
+    }
+    GK_PUSH(ctx, batch->groups, g);
+    return GK_OK;
+}
+
+/* Makes stretches of the branch's pages up to `to`. A page that is not full ends one. With `but_last`, the last is left
+ * unread. */
+static gk_status add_stretches(gk_context *ctx, gk_batch *batch, gk_branch *b, int32_t to, bool but_last) {
+    const gk_group *g = &batch->groups.at[b->first], *last = &batch->groups.at[b->end - 1];
+    for (int32_t end = b->from + 1; end <= to - but_last; end++) {
+        const int32_t keys = keys_before(batch, g, end) - keys_before(batch, g, b->from);
+        if (end < to && keys % GK_PAGE == 0) continue;
+        GK_PUSH(ctx, batch->stretches,
+                ((gk_stretch){g->first, last->first + last->count - g->first, g->pages_at + b->from, keys}));
+        b->from = end;
+    }
+    return GK_OK;
+}
+
+/* Goes down the tree of the groups. A short stretch is left to each branch below it. Ancestors come first, so the rows
+ * of a stretch have all had the same ones before it. */
+static gk_status find_stretches(gk_context *ctx, gk_batch *batch) {
+    gk_group *groups = batch->groups.at;
+    GK_PUSH(ctx, batch->branches, ((gk_branch){.end = (int32_t)batch->groups.count}));
+    for (int64_t i = 0; i < batch->branches.count; i++) {
+        gk_branch b = batch->branches.at[i];
+        gk_group *g = &groups[b.first];
+        int32_t to = g->depth;
+        for (int32_t other = b.first + 1; other < b.end; other++) to = (int32_t)gk_min(to, groups[other].common);
+        const bool is_short = keys_before(batch, g, to) - keys_before(batch, g, b.from) <= SHORT_PROMPT;
+        const bool is_leaf = b.end - b.first == 1;
+        if (is_leaf || !is_short) GK_TRY(add_stretches(ctx, batch, &b, to, is_short));
+        g->unread = b.from;
+        for (int32_t end = b.first + 1; !is_leaf && end <= b.end; end++) {
+            if (end < b.end && groups[end].common > to) continue;
+            GK_PUSH(ctx, batch->branches, ((gk_branch){b.first, end, b.from}));
+            b.first = end;
+        }
+    }
+    return GK_OK;
+}
+
+static int32_t unread_keys(const gk_batch *batch, const gk_group *g) {
+    return keys_before(batch, g, g->depth) - keys_before(batch, g, g->unread);
+}
+
+/* That the stretches' items would read, for one KV head. */
+static int64_t shared_keys(const gk_batch *batch, int32_t most_rows) {
+    int64_t keys = 0;
+    for (int64_t i = 0; i < batch->stretches.count; i++)
+        keys += batch->stretches.at[i].keys * gk_ceil_div(batch->stretches.at[i].count, most_rows);
     return keys;
 }
 
@@ -44,11 +100,6 @@ static int32_t piece_length(int64_t keys, int64_t span) {
     return (int32_t)gk_round_up(gk_ceil_div(keys, gk_max(1, (keys + span / 2) / span)), SPAN_STEP);
 }
 
-static gk_status add_pages(gk_context *ctx, gk_batch *batch, const gk_sequence *sequence) {
-    for (int64_t i = 0; sequence && i < sequence->pages.count; i++) GK_PUSH(ctx, batch->pages, sequence->pages.at[i]);
-    return GK_OK;
-}
-
 static gk_status add_item(gk_context *ctx, gk_batch *batch, gk_attention_item item) {
     item.part = batch->rows.at[item.row].parts;
     for (int32_t row = item.row; row < item.row + item.rows; row++) batch->rows.at[row].parts++;
@@ -57,15 +108,16 @@ static gk_status add_item(gk_context *ctx, gk_batch *batch, gk_attention_item it
     return GK_OK;
 }
 
-static gk_status add_prompt_items(gk_context *ctx, gk_batch *batch, group g, int32_t pages_at, int64_t span) {
-    int32_t piece = piece_length(g.prompt_keys, span), end = g.first + g.count;
-    for (int32_t key = 0; key < g.prompt_keys; key += piece) {
-        for (int32_t row = g.first; row < end; row += g.tile_rows) {
+static gk_status add_shared_items(gk_context *ctx, gk_batch *batch, gk_stretch s, int32_t most_rows, int64_t span) {
+    const int32_t piece = piece_length(s.keys, span), end = s.first + s.count;
+    const int32_t tile_rows = (int32_t)gk_ceil_div(s.count, gk_ceil_div(s.count, most_rows));
+    for (int32_t key = 0; key < s.keys; key += piece) {
+        for (int32_t row = s.first; row < end; row += tile_rows) {
             GK_TRY(add_item(ctx, batch,
                             (gk_attention_item){.row = row,
-                                                .rows = (int32_t)gk_min(g.tile_rows, end - row),
-                                                .shared_at = pages_at + key / GK_PAGE,
-                                                .shared_keys = (int32_t)gk_min(piece, g.prompt_keys - key)}));
+                                                .rows = (int32_t)gk_min(tile_rows, end - row),
+                                                .shared_at = s.pages_at + key / GK_PAGE,
+                                                .shared_keys = (int32_t)gk_min(piece, s.keys - key)}));
         }
     }
     return GK_OK;
@@ -75,7 +127,7 @@ static gk_status add_prompt_items(gk_context *ctx, gk_batch *batch, group g, int
 static gk_status add_own_items(gk_context *ctx, gk_batch *batch, int32_t row, const gk_sequence *sequence,
                                int32_t prompt_at, int32_t prompt_keys, int64_t span) {
     int32_t keys = own_keys(sequence), piece = piece_length(keys, span), pages_at = (int32_t)batch->pages.count;
-    GK_TRY(add_pages(ctx, batch, sequence));
+    for (int64_t i = 0; i < sequence->pages.count; i++) GK_PUSH(ctx, batch->pages, sequence->pages.at[i]);
     for (int32_t key = 0; key < keys; key += piece) {
         GK_TRY(add_item(ctx, batch,
                         (gk_attention_item){.row = row,
@@ -96,41 +148,39 @@ gk_status gk_batch_plan(gk_context *ctx, gk_batch *batch, gk_sequence *const *se
         return gk_fail(ctx, GK_UNSUPPORTED, "more than %d query heads to a KV head are not supported", GK_TILE_QUERIES);
     }
     batch->rows.count = batch->items.count = batch->pages.count = batch->prompt_keys = batch->parts = 0;
+    batch->groups.count = batch->branches.count = batch->stretches.count = 0;
+    for (int32_t first = 0, end = 1; end <= count; end++) {
+        if (end < count && sequences[end]->parent == sequences[first]->parent) continue;
+        GK_TRY(add_group(ctx, batch, (gk_group){.first = first, .count = end - first}, sequences[first]->parent));
+        first = end;
+    }
+    GK_TRY(find_stretches(ctx, batch));
 
     const int32_t narrow_rows = (int32_t)gk_max(1, NARROW_QUERIES / (q_heads / kv_heads));
-    const int64_t narrow_keys = shared_keys(sequences, count, narrow_rows) * kv_heads / ctx->processors;
+    const int64_t narrow_keys = shared_keys(batch, narrow_rows) * kv_heads / ctx->processors;
     const bool narrow = narrow_keys < ctx->backend->narrow_keys;
     if (narrow) most_rows = narrow_rows;
 
-    int64_t keys = 0;
-    for (int32_t first = 0; first < count;) {
-        group g = group_at(sequences, first, count, most_rows);
-        keys += g.prompt_keys * gk_ceil_div(g.count, g.tile_rows);
-        for (; first < g.first + g.count; first++) {
-            keys += own_keys(sequences[first]);
+    const gk_group *const groups_end = batch->groups.at + batch->groups.count;
+    int64_t keys = shared_keys(batch, most_rows);
+    for (const gk_group *g = batch->groups.at; g < groups_end; g++) {
+        const int32_t shared = keys_before(batch, g, g->depth);
+        for (int32_t row = g->first; row < g->first + g->count; row++) {
+            keys += unread_keys(batch, g) + own_keys(sequences[row]);
             GK_PUSH(ctx, batch->rows,
-                    ((gk_row){.shared = g.prompt_keys, .own = sequences[first]->length, .state = GK_ROW_LIVE}));
+                    ((gk_row){.shared = shared, .own = sequences[row]->length, .state = GK_ROW_LIVE}));
         }
     }
     int64_t span = gk_max(SHORTEST_SPAN, keys * kv_heads / ctx->processors / ctx->backend->items_per_processor);
     int64_t prompt_span = narrow ? gk_min(gk_max(narrow_keys / 2, NARROW_SHORTEST), NARROW_LONGEST) : span;
 
-    /* Prompt items go first. They are the slowest, and a row's merge then falls to its own item. */
-    for (int32_t first = 0; first < count;) {
-        group g = group_at(sequences, first, count, most_rows);
-        if (g.prompt_keys > SHORT_PROMPT) {
-            GK_TRY(add_prompt_items(ctx, batch, g, (int32_t)batch->pages.count, prompt_span));
-            GK_TRY(add_pages(ctx, batch, sequences[first]->parent));
-        }
-        first += g.count;
-    }
-    for (int32_t first = 0; first < count;) {
-        group g = group_at(sequences, first, count, most_rows);
-        int32_t prompt_at = (int32_t)batch->pages.count, prompt_keys = g.prompt_keys > SHORT_PROMPT ? 0 : g.prompt_keys;
-        if (prompt_keys > 0) GK_TRY(add_pages(ctx, batch, sequences[first]->parent));
-        for (; first < g.first + g.count; first++) {
-            GK_TRY(add_own_items(ctx, batch, first, sequences[first], prompt_at, prompt_keys, span));
-            gk_row *row = &batch->rows.at[first];
+    /* Shared items go first. They are the slowest, and a row's merge then falls to its own item. */
+    for (int64_t i = 0; i < batch->stretches.count; i++)
+        GK_TRY(add_shared_items(ctx, batch, batch->stretches.at[i], most_rows, prompt_span));
+    for (const gk_group *g = batch->groups.at; g < groups_end; g++) {
+        for (int32_t i = g->first; i < g->first + g->count; i++) {
+            GK_TRY(add_own_items(ctx, batch, i, sequences[i], g->pages_at + g->unread, unread_keys(batch, g), span));
+            gk_row *row = &batch->rows.at[i];
             row->first_part = batch->parts;
             if (row->parts > 1) batch->parts += row->parts;
         }
@@ -142,5 +192,9 @@ void gk_batch_destroy(gk_batch *batch) {
     free(batch->rows.at);
     free(batch->items.at);
     free(batch->pages.at);
+    free(batch->ends.at);
+    free(batch->groups.at);
+    free(batch->branches.at);
+    free(batch->stretches.at);
     *batch = (gk_batch){0};
 }

@@ -2,9 +2,7 @@
 
 gk_status gk_cache_grow(gk_context *ctx, gk_cache *cache, int32_t page_count) {
     GK_RESERVE(ctx, cache->free_pages, page_count); /* so that releasing can't fail */
-    for (int32_t page = page_count - 1; page >= cache->page_count; page--) {
-        cache->free_pages.at[cache->free_pages.count++] = page;
-    }
+    for (int32_t page = page_count - 1; page >= cache->page_count; page--) gk_cache_give(cache, page);
     cache->page_count = page_count;
     return GK_OK;
 }
@@ -29,16 +27,14 @@ gk_status gk_sequence_reserve(gk_context *ctx, gk_cache *cache, gk_sequence *seq
                        (long long)missing, (long long)cache->free_pages.count);
     }
     GK_RESERVE(ctx, sequence->pages, sequence->pages.count + missing);
-    while (missing-- > 0) sequence->pages.at[sequence->pages.count++] = cache->free_pages.at[--cache->free_pages.count];
+    while (missing-- > 0) sequence->pages.at[sequence->pages.count++] = gk_cache_take(cache);
     return GK_OK;
 }
 
 void gk_sequence_release(gk_cache *cache, gk_sequence *sequence) {
     while (sequence && --sequence->references == 0) {
         gk_sequence *parent = sequence->parent;
-        while (sequence->pages.count > 0) {
-            cache->free_pages.at[cache->free_pages.count++] = sequence->pages.at[--sequence->pages.count];
-        }
+        while (sequence->pages.count > 0) gk_cache_give(cache, sequence->pages.at[--sequence->pages.count]);
         free(sequence->pages.at);
         free(sequence);
         sequence = parent;

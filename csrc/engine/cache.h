@@ -4,11 +4,11 @@
 
 #include "base.h"
 
-/* A prompt (no parent), or a response that continues one. A response starts on a page of its own, so
- * shared pages are never written again and nothing is ever copied. */
+/* Tokens that continue their parent's, if they have one. They start on a page of their own, so shared pages are never
+ * written again. */
 typedef struct gk_sequence {
     struct gk_sequence *parent;
-    int32_t references; /* its owner and its responses */
+    int32_t references; /* its owner and its children */
     int32_t length;     /* tokens in its own pages */
     GK_ARRAY(int32_t) pages;
 } gk_sequence;
@@ -32,14 +32,20 @@ static inline int64_t gk_pages_missing(const gk_sequence *sequence, int64_t toke
     return gk_max(0, gk_pages_for(tokens) - sequence->pages.count);
 }
 
+/* There must be a free page. */
+static inline int32_t gk_cache_take(gk_cache *cache) { return cache->free_pages.at[--cache->free_pages.count]; }
+static inline void gk_cache_give(gk_cache *cache, int32_t page) {
+    cache->free_pages.at[cache->free_pages.count++] = page;
+}
+
 gk_status gk_cache_grow(gk_context *ctx, gk_cache *cache, int32_t page_count);
 void gk_cache_destroy(gk_cache *cache);
 
-/* An empty sequence. `parent` is NULL or a prompt. */
+/* An empty sequence. `parent` may be NULL. */
 gk_status gk_sequence_open(gk_context *ctx, gk_sequence **sequence, gk_sequence *parent);
 /* Takes all the pages missing for `tokens`, or none. */
 gk_status gk_sequence_reserve(gk_context *ctx, gk_cache *cache, gk_sequence *sequence, int64_t tokens);
-/* Drops the owner's reference. A prompt's pages stay until its last response goes. Accepts NULL. */
+/* Drops the owner's reference. A parent's pages stay until its last child goes. Accepts NULL. */
 void gk_sequence_release(gk_cache *cache, gk_sequence *sequence);
 
 #endif

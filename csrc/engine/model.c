@@ -1,7 +1,5 @@
 #include "model.h"
 
-#include "sampling.h"
-
 #include <string.h>
 
 enum {
@@ -17,13 +15,13 @@ typedef struct {
     size_t residual; /* fp32, which costs little and keeps 16-bit rounding from adding up over layers */
     size_t hidden;   /* a norm's output */
     size_t squares, linear, low;
-    size_t qkv, attended, mlp, logits, tile_sums, sampler; /* three lifetimes that share memory */
+    size_t lent, qkv, attended, mlp, logits, tile_sums, sampler; /* three lifetimes that share memory */
     size_t bytes;
 } workspace;
 
 static int64_t qkv_width(const gk_model *m) { return (int64_t)(m->q_heads + 2 * m->kv_heads) * m->head_dim; }
 
-static workspace lay_out(const gk_context *ctx, const gk_model *m, int32_t tokens, bool decode) {
+static workspace lay_out(const gk_context *ctx, const gk_model *m, int32_t tokens, int32_t lent, bool decode) {
     size_t element = gk_dtype_size(m->dtype), rows = (size_t)tokens;
     int64_t block = gk_min(tokens, ctx->backend->block_rows), head_rows = decode ? gk_min(tokens, GK_HEAD_ROWS) : 0;
     int64_t q_width = (int64_t)m->q_heads * m->head_dim, widest = gk_max(gk_max(m->width, m->max_mlp_width), q_width);
@@ -35,7 +33,8 @@ static workspace lay_out(const gk_context *ctx, const gk_model *m, int32_t token
     w.low = gk_carve(&w.bytes, (size_t)(block * m->max_rank) * element);
 
     size_t attention_end = w.bytes, mlp_end = w.bytes, head_end = w.bytes;
-    w.qkv = gk_carve(&attention_end, rows * (size_t)qkv_width(m) * element);
+    w.lent = gk_carve(&attention_end, (rows + (size_t)lent) * (size_t)qkv_width(m) * element);
+    w.qkv = w.lent + (size_t)(lent * qkv_width(m)) * element;
     w.attended = gk_carve(&attention_end, rows * (size_t)q_width * element);
     w.mlp = gk_carve(&mlp_end, (size_t)(block * m->max_mlp_width) * element);
     w.logits = gk_carve(&head_end, (size_t)(head_rows * m->vocab) * sizeof(float));
@@ -45,8 +44,8 @@ static workspace lay_out(const gk_context *ctx, const gk_model *m, int32_t token
     return w;
 }
 
-size_t gk_workspace_bytes(const gk_context *ctx, const gk_model *m, int32_t tokens, bool decode) {
-    return lay_out(ctx, m, tokens, decode).bytes;
+size_t gk_workspace_bytes(const gk_context *ctx, const gk_model *m, int32_t tokens, int32_t lent, bool decode) {
+    return lay_out(ctx, m, tokens, lent, decode).bytes;
 }
 
 double gk_flops_per_token(const gk_model *m) {
@@ -256,9 +255,27 @@ static gk_status after_attention(forward *f, int32_t index) {
     return shared ? GK_OK : norm(f, next);
 }
 
+/* Copies the lent keys and values to the rows before the chunk's own, and attends over both. */
+static gk_status attend_chunk(const forward *f, gk_heads heads, gk_dualkv_params attention) {
+    const gk_model *m = f->model;
+    const int32_t lent = f->pass->lent;
+    const int64_t q_width = (int64_t)m->q_heads * m->head_dim;
+    heads.q = row_of(f, f->at.lent, 0, 0);
+    heads.k = row_of(f, f->at.lent, m->q_heads, m->head_dim);
+    heads.v = row_of(f, f->at.lent, m->q_heads + m->kv_heads, m->head_dim);
+    if (lent > 0) GK_TRY(f->ctx->backend->gather(f->ctx, &(gk_gather_params){heads, f->pass->lent_slots, lent}));
+    attention.q = (gk_strided){heads.q, heads.q_stride, m->head_dim};
+    attention.k = (gk_strided){heads.k, heads.k_stride, m->head_dim};
+    attention.v = (gk_strided){heads.v, heads.v_stride, m->head_dim};
+    /* Lent tokens have no output, so theirs may lie over the end of qkv. */
+    char *out = row_of(f, f->at.attended, 0, 0) - (size_t)(lent * q_width) * gk_dtype_size(m->dtype);
+    attention.out = (gk_strided){out, q_width, m->head_dim};
+    return f->ctx->backend->dualkv_forward(f->ctx, &attention);
+}
+
 gk_status gk_model_prefill(gk_context *ctx, const gk_model *m, const gk_pass *pass, gk_rope_store_params store,
                            gk_dualkv_params attention) {
-    forward f = {.ctx = ctx, .model = m, .pass = pass, .at = lay_out(ctx, m, pass->tokens, false)};
+    forward f = {.ctx = ctx, .model = m, .pass = pass, .at = lay_out(ctx, m, pass->tokens, pass->lent, false)};
     const double layer_flops = gk_flops_per_token(m) / m->layer_count * pass->tokens;
     double queued = 0;
     GK_TRY(norm(&f, start_of(&m->layers[0].attention.block, GK_LINEAR_CONCAT)));
@@ -266,12 +283,8 @@ gk_status gk_model_prefill(gk_context *ctx, const gk_model *m, const gk_pass *pa
         GK_TRY(before_attention(&f, layer, &store.heads));
         GK_TRY(ctx->backend->rope_store(ctx, &store));
         if (layer == m->layer_count - 1) break; /* only its keys and values are needed */
-        attention.q = (gk_strided){store.heads.q, store.heads.q_stride, m->head_dim};
-        attention.k = (gk_strided){store.heads.k, store.heads.k_stride, m->head_dim};
-        attention.v = (gk_strided){store.heads.v, store.heads.v_stride, m->head_dim};
-        attention.out = (gk_strided){pass->workspace + f.at.attended, (int64_t)m->q_heads * m->head_dim, m->head_dim};
         attention.scale = m->layers[layer].attention.scale;
-        GK_TRY(ctx->backend->dualkv_forward(ctx, &attention));
+        GK_TRY(attend_chunk(&f, store.heads, attention));
         GK_TRY(after_attention(&f, layer));
 
         queued += layer_flops;
@@ -286,7 +299,7 @@ gk_status gk_model_prefill(gk_context *ctx, const gk_model *m, const gk_pass *pa
 
 gk_status gk_model_decode(gk_context *ctx, const gk_model *m, const gk_pass *pass, gk_decode_attention_params attention,
                           gk_sample_params sample) {
-    forward f = {.ctx = ctx, .model = m, .pass = pass, .at = lay_out(ctx, m, pass->tokens, true), .decode = true};
+    forward f = {.ctx = ctx, .model = m, .pass = pass, .at = lay_out(ctx, m, pass->tokens, 0, true), .decode = true};
     attention.out = pass->workspace + f.at.attended;
     GK_TRY(norm(&f, start_of(&m->layers[0].attention.block, GK_LINEAR_CONCAT)));
     for (int32_t layer = 0; layer < m->layer_count; layer++) {
@@ -303,14 +316,15 @@ gk_status gk_model_decode(gk_context *ctx, const gk_model *m, const gk_pass *pas
     for (int32_t row = 0; row < pass->tokens; row += sample.row_count) {
         sample.row_count = (int32_t)gk_min(GK_HEAD_ROWS, block_at(&f, row));
         gk_linear_params head = product_of(&f, &m->head, sample.row_count, GK_LINEAR_LOGITS);
-        sample.summed = is_fused(head);
+        sample.summed = is_fused(head) && pass->inv_temperature > 0;
         head.fusion.tile_sums = sample.summed ? sample.tile_sums : NULL;
-        head.fusion.inv_temperature = gk_inv_temperature(&sample.sampling);
+        head.fusion.inv_temperature = pass->inv_temperature;
         announce(&f, "head");
         GK_TRY(multiply(&f, pass->workspace + f.at.logits, &m->head, row_of(&f, f.at.hidden, row, m->width), head));
         announce(&f, "sample");
         GK_TRY(ctx->backend->sample(ctx, &sample));
         sample.rows += sample.row_count;
+        sample.samplings += sample.row_count;
         sample.draws += (int64_t)sample.row_count * GK_BURST;
     }
     announce(&f, "end");

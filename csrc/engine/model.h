@@ -11,13 +11,16 @@ typedef struct {
     const int32_t *inputs;
     int64_t input_stride;
     int32_t tokens;
-    char *workspace; /* gk_workspace_bytes for these tokens */
-    char *arena;     /* [layers, page_count, page] */
+    int32_t lent;              /* cached tokens that a prefill chunk attends to. They come first in its layout */
+    const int32_t *lent_slots; /* [lent] */
+    char *workspace;           /* gk_workspace_bytes for these tokens */
+    char *arena;               /* [layers, page_count, page] */
     int32_t page_count;
-    int64_t prompt_keys; /* that a decode step's plan reads for each KV head */
+    int64_t prompt_keys;   /* that a decode step's plan reads for each KV head */
+    float inv_temperature; /* of every row in a decode step, or 0 if they differ */
 } gk_pass;
 
-size_t gk_workspace_bytes(const gk_context *ctx, const gk_model *m, int32_t tokens, bool decode);
+size_t gk_workspace_bytes(const gk_context *ctx, const gk_model *m, int32_t tokens, int32_t lent, bool decode);
 
 /* The arithmetic in the layers' matrices, for one token. */
 double gk_flops_per_token(const gk_model *m);

@@ -81,6 +81,8 @@ const gk_backend *gk_cpu_backend(void) {
         .norm = gk_cpu_norm,
         .linear = gk_cpu_linear,
         .rope_store = gk_cpu_rope_store,
+        .gather = gk_cpu_gather,
+        .shift = gk_cpu_shift,
         .decode_attention = gk_cpu_decode_attention,
         .sample = gk_cpu_sample,
         .dualkv_plan = gk_cpu_dualkv_plan,
@@ -88,6 +90,7 @@ const gk_backend *gk_cpu_backend(void) {
         .dualkv_backward = gk_cpu_dualkv_backward,
         .logprob_forward = gk_cpu_logprob_forward,
         .logprob_backward = gk_cpu_logprob_backward,
+        .fingerprint = gk_cpu_fingerprint,
         .training = &gk_cpu_training,
     };
     return &backend;

@@ -13,6 +13,8 @@ size_t gk_cpu_linear_scratch(int64_t rows, int64_t k, int64_t swiglu_n);
 gk_status gk_cpu_norm(gk_context *ctx, const gk_norm_params *p);
 gk_status gk_cpu_linear(gk_context *ctx, const gk_linear_params *p);
 gk_status gk_cpu_rope_store(gk_context *ctx, const gk_rope_store_params *p);
+gk_status gk_cpu_gather(gk_context *ctx, const gk_gather_params *p);
+gk_status gk_cpu_shift(gk_context *ctx, const gk_shift_params *p);
 gk_status gk_cpu_decode_attention(gk_context *ctx, const gk_decode_attention_params *p);
 gk_status gk_cpu_sample(gk_context *ctx, const gk_sample_params *p);
 gk_status gk_cpu_dualkv_plan(gk_context *ctx, gk_dualkv_plan *plan, const gk_dualkv_shape *shape);
@@ -20,6 +22,7 @@ gk_status gk_cpu_dualkv_forward(gk_context *ctx, const gk_dualkv_params *p);
 gk_status gk_cpu_dualkv_backward(gk_context *ctx, const gk_dualkv_params *p);
 gk_status gk_cpu_logprob_forward(gk_context *ctx, const gk_logprob_params *p);
 gk_status gk_cpu_logprob_backward(gk_context *ctx, const gk_logprob_params *p);
+gk_status gk_cpu_fingerprint(gk_context *ctx, const gk_fingerprint_params *p);
 
 extern const struct gk_training_ops gk_cpu_training;
 

@@ -29,16 +29,19 @@ static float nats_of(const scored_row *row, int32_t token) {
     return (row->best - row->scores[token]) * row->inv_temperature;
 }
 
-static void rescore(float *scores, const float *logits, const gk_sample_params *p, const gk_row *state) {
-    memcpy(scores, logits, (size_t)p->vocab * sizeof *scores);
-    for (int32_t first = 0; p->seen && first < p->vocab; first += 32) {
-        for (uint32_t bits = gk_seen(p, state)[first / 32]; bits; bits &= bits - 1) {
+static void rescore(float *scores, const float *logits, int32_t vocab, const gk_sampling *s, const gk_row *state) {
+    memcpy(scores, logits, (size_t)vocab * sizeof *scores);
+    for (int32_t token = 0; s->bias.lines && token < vocab; token++) {
+        if (gk_is_biased(&s->bias, (uint32_t)token)) scores[token] += gk_bias_of(&s->bias, (uint32_t)token);
+    }
+    for (int32_t first = 0; s->seen && first < vocab; first += 32) {
+        for (uint32_t bits = s->seen[first / 32]; bits; bits &= bits - 1) {
             int32_t token = first + __builtin_ctz(bits);
-            scores[token] = gk_penalized(&p->sampling, logits[token]);
+            scores[token] = gk_penalized(s, scores[token]);
         }
     }
-    for (int32_t i = 0; i < gk_banned(p, state); i++) {
-        if (p->eos[i] >= 0 && p->eos[i] < p->vocab) scores[p->eos[i]] = -INFINITY;
+    for (int32_t i = 0; i < gk_banned(s, state); i++) {
+        if (s->eos[i] >= 0 && s->eos[i] < vocab) scores[s->eos[i]] = -INFINITY;
     }
 }
 
@@ -129,15 +132,15 @@ static int32_t first_best(const scored_row *row) {
     return token;
 }
 
-static bool is_eos(const gk_sample_params *p, int32_t token) {
+static bool is_eos(const gk_sampling *s, int32_t token) {
     bool found = false;
-    for (int32_t i = 0; i < p->eos_count; i++) found |= p->eos[i] == token;
+    for (int32_t i = 0; i < s->eos_count; i++) found |= s->eos[i] == token;
     return found;
 }
 
 static void sample_row(const gk_worker *worker, const void *job, int64_t index) {
     const gk_sample_params *p = job;
-    const gk_sampling *s = &p->sampling;
+    const gk_sampling *s = &p->samplings[index];
     const gk_simd *simd = worker->simd;
     gk_row *state = &p->rows[index];
     if (state->state != GK_ROW_LIVE) return;
@@ -148,10 +151,10 @@ static void sample_row(const gk_worker *worker, const void *job, int64_t index) 
     space.depths = (uint32_t *)(space.scores + p->vocab);
 
     const float *logits = p->logits + index * p->vocab;
-    const float peak = simd->peak(logits, p->vocab), inv_temperature = gk_inv_temperature(s);
+    const float peak = simd->peak(logits, p->vocab), inv_temperature = s->inv_temperature;
     scored_row row = {.scores = logits, .vocab = p->vocab, .best = peak, .inv_temperature = inv_temperature};
-    if (p->seen || gk_banned(p, state) > 0) {
-        rescore(space.scores, logits, p, state);
+    if (s->seen || s->bias.lines || gk_banned(s, state) > 0) {
+        rescore(space.scores, logits, p->vocab, s, state);
         row.scores = space.scores;
         row.best = simd->peak(row.scores, p->vocab);
     }
@@ -163,7 +166,7 @@ static void sample_row(const gk_worker *worker, const void *job, int64_t index) 
     int32_t token = s->temperature > 0 ? draw_kept(simd, &space, s, state, row) : first_best(&row);
     double mass = simd->exp_sums(logits, p->vocab, peak, inv_temperature).mass;
     float logprob = (logits[token] - peak) * inv_temperature - (float)log(mass);
-    gk_advance_row(p, (int32_t)index, *state, (gk_draw){token, logprob}, is_eos(p, token));
+    gk_advance_row(p, s, (int32_t)index, *state, (gk_draw){token, logprob}, is_eos(s, token));
 }
 
 gk_status gk_cpu_sample(gk_context *ctx, const gk_sample_params *p) {

@@ -135,6 +135,8 @@ gk_backend make_table() {
     table.norm = norm;
     table.linear = linear;
     table.rope_store = rope_store;
+    table.gather = gather;
+    table.shift = shift;
     table.decode_attention = decode_attention;
     table.sample = sample;
     table.dualkv_plan = dualkv_plan;
@@ -142,6 +144,7 @@ gk_backend make_table() {
     table.dualkv_backward = dualkv_backward;
     table.logprob_forward = logprob_forward;
     table.logprob_backward = logprob_backward;
+    table.fingerprint = fingerprint;
     table.training = training_ops();
     return table;
 }

@@ -17,6 +17,8 @@ int32_t tilings(const gk_context *ctx, const gk_linear_params *p, gk_tiling all[
 gk_status norm(gk_context *ctx, const gk_norm_params *p);
 gk_status linear(gk_context *ctx, const gk_linear_params *p);
 gk_status rope_store(gk_context *ctx, const gk_rope_store_params *p);
+gk_status gather(gk_context *ctx, const gk_gather_params *p);
+gk_status shift(gk_context *ctx, const gk_shift_params *p);
 gk_status decode_attention(gk_context *ctx, const gk_decode_attention_params *p);
 gk_status sample(gk_context *ctx, const gk_sample_params *p);
 gk_status dualkv_plan(gk_context *ctx, gk_dualkv_plan *plan, const gk_dualkv_shape *shape);
@@ -24,6 +26,7 @@ gk_status dualkv_forward(gk_context *ctx, const gk_dualkv_params *p);
 gk_status dualkv_backward(gk_context *ctx, const gk_dualkv_params *p);
 gk_status logprob_forward(gk_context *ctx, const gk_logprob_params *p);
 gk_status logprob_backward(gk_context *ctx, const gk_logprob_params *p);
+gk_status fingerprint(gk_context *ctx, const gk_fingerprint_params *p);
 
 const gk_training_ops *training_ops();
 

@@ -1,7 +1,7 @@
 """The C extension. It is internal: programs use `grpokern`."""
 
 from collections.abc import Callable
-from typing import Any, Literal, Protocol, TypeAlias, final
+from typing import Any, Literal, Protocol, Self, TypeAlias, final
 
 class Tensor(Protocol):
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any: ...
@@ -197,28 +197,36 @@ class DecodeStep:
 HEAD_ROWS: int  # rows of logits that a step holds at once
 SUM_TILE: int  # logits that share a partial sum
 
-Lists: TypeAlias = tuple[Tensor, Tensor]  # items laid end to end, and where each list ends
+RETURN_SOON: int
+STOP_NOW: int
 
-def rollout(
-    weights: tuple[Any, ...],
-    tuned: Tensor,
-    prompts: Lists,
-    paddings: Tensor,
-    counts: Tensor,
-    sampling: tuple[int, float, int, float, float, float, int, int],
-    first_row: int,
-    eos: Tensor,
-    stops: Lists,
-    spellings: Lists,
-    cache_bytes: int,
-    cache_fixed: bool,
-    allocate: Callable[[int], Tensor | None],
-    progress: Callable[[int], object] | None,
-    observer: Callable[[str | None, str | None, int, int, int], object] | None,
-    queue: Queue,
-    /,
-) -> tuple[list[tuple[bytes, bool]], dict[str, int], int]:
-    """Returns each sample's (int32 token, float32 log-prob) pairs and whether it was cut, counters, and a step's ns."""
+@final
+class Engine:
+    def __new__(
+        cls,
+        keeps: bool,
+        most_rows: int,
+        cache_bytes: int,
+        cache_fixed: bool,
+        allocate: Callable[[int], Tensor | None],
+        /,
+    ) -> Self: ...
+    @property
+    def busy_pages(self) -> int: ...
+    def load(self, weights: tuple[Any, ...], tuned: Tensor, queue: Queue, /) -> None: ...
+    def submit(self, request: tuple[Any, ...], queue: Queue, /) -> int: ...
+    def run(
+        self,
+        signal: Tensor,
+        look: Callable[[], object] | None,
+        observer: Callable[[str | None, str | None, int, int, int], object] | None,
+        queue: Queue,
+        /,
+    ) -> list[tuple[int, tuple[Any, ...] | Exception]]: ...
+    def cancel(self, ticket: int, /) -> None: ...
+    def progress(self, ticket: int, /) -> int: ...
+    def close(self) -> None: ...
 
+def fingerprint(tensors: tuple[Tensor, ...], allocate: Callable[[int], Tensor], queue: Queue, /) -> tuple[int, int]: ...
 def backends() -> tuple[str, ...]: ...
 def describe(backend: str, device: int, queue: Queue, /) -> str: ...

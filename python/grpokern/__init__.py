@@ -9,6 +9,7 @@ if _TYPE_CHECKING:
     from grpokern import grpo, ops, rewards, training
     from grpokern._patch import patch, unpatch
     from grpokern._patch.generate import PatchedGenerate
+    from grpokern._rollout.engine import Engine
     from grpokern._rollout.generate import generate
     from grpokern._rollout.result import Rollout, Stats
     from grpokern._score.result import Scores
@@ -16,6 +17,7 @@ if _TYPE_CHECKING:
     from grpokern.ops._cache import KVCache
 
 __all__ = [
+    "Engine",
     "KVCache",
     "PatchedGenerate",
     "Rollout",
@@ -34,6 +36,7 @@ __all__ = [
 
 # Loaded at first use, since importing torch takes seconds.
 _HOMES = {
+    "Engine": "_rollout.engine",
     "KVCache": "ops._cache",
     "Rollout": "_rollout.result",
     "PatchedGenerate": "_patch.generate",

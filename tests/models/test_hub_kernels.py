@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from transformers.integrations import hub_kernels
 
 import grpokern
-from grpokern._rollout import engine
+from grpokern._rollout import core
 from hub import hub, kernelized, on_a_gpu  # noqa: F401
 from models import FAMILIES, assert_follows, random_prompts, tiny_model
 from passes import layer_calls
@@ -73,7 +73,7 @@ def test_copies_of_a_patched_model_run_on_the_engine(load):
     copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
     assert kernelized(copies[0]) == KINDS
     model.lm_head.weight.data.neg_()
-    with mock.patch.object(engine, "run", wraps=engine.run) as run:
+    with mock.patch.object(core, "run", wraps=core.run) as run:
         assert all(other.generate(ids, max_new_tokens=6).equal(expected) for other in copies)
     assert run.call_count == 2
     for other in copies:

@@ -18,6 +18,10 @@ def small_cache(tokens=64):
     return KVCache(2, 1, 8, tokens, dtype=torch.float32)
 
 
+def lineage(entry):
+    return [*lineage(entry["parent"]), entry] if entry else []
+
+
 class CacheMachine(RuleBasedStateMachine):
     """A page owned twice would show as another sequence's keys, and a lost one in the count."""
 
@@ -37,15 +41,14 @@ class CacheMachine(RuleBasedStateMachine):
     @rule(index=st.integers(0, 99))
     def fork(self, index):
         prompt = self.pick(index)
-        if prompt["parent"] is None:
-            self.live.append({"handle": self.cache.fork(prompt["handle"]), "parent": prompt, "keys": kv(0)[0]})
+        self.live.append({"handle": self.cache.fork(prompt["handle"]), "parent": prompt, "keys": kv(0)[0]})
 
     @precondition(lambda self: self.live)
     @rule(index=st.integers(0, 99), tokens=st.integers(0, 70))
     def extend(self, index, tokens):
         entry, (k, v) = self.pick(index), kv(tokens)
         have = entry["keys"].shape[1]
-        if any(other["parent"] is entry for other in self.live):
+        if any(above is entry for other in self.live for above in lineage(other)[:-1]):
             with pytest.raises(ValueError, match="can't grow while forks share it"):
                 self.cache.extend(entry["handle"], k, v)
         elif tokens > self.cache.free_tokens + -have % 16:
@@ -62,10 +65,10 @@ class CacheMachine(RuleBasedStateMachine):
 
     @invariant()
     def pages_add_up_and_keep_their_keys(self):
-        holders = {id(e): e for entry in self.live for e in (entry, entry["parent"]) if e}
+        holders = {id(e): e for entry in self.live for e in lineage(entry)}
         assert self.cache.free_tokens == 16 * (PAGES - sum(-(-e["keys"].shape[1] // 16) for e in holders.values()))
         for entry in self.live:
-            keys = torch.cat([e["keys"] for e in (entry["parent"], entry) if e], 1)
+            keys = torch.cat([e["keys"] for e in lineage(entry)], 1)
             k, v = self.cache.read(entry["handle"])
             assert torch.equal(k, keys) and torch.equal(v, -keys)
             assert self.cache.length(entry["handle"]) == keys.shape[1]
@@ -101,7 +104,6 @@ def test_misuse_is_named():
     cache.release(gone)
     cases = [
         (lambda: cache.release(gone), ValueError, "has been released"),
-        (lambda: cache.fork(fork), ValueError, "can't be forked again"),
         (lambda: cache.read(small_cache().add()), ValueError, "another cache"),
         (lambda: cache.length(0), TypeError, "expected a sequence"),
         (lambda: cache.step([prompt], q_heads=1), ValueError, "can't grow"),

@@ -1,5 +1,7 @@
 """ops.decode_attention against plain float64 attention."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -35,8 +37,13 @@ def rotated(x, positions, gain, inv_freq, rope_scale):
     return rope_scale * torch.cat([a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()], -1)
 
 
+def room_for(tree, steps):
+    length, below = (tree + steps, []) if isinstance(tree, int) else tree
+    return length + 16 + sum(room_for(branch, steps) for branch in below)
+
+
 def check(target, q_heads, kv_heads, head_dim, groups, *, norm=False, rope=True, rope_scale=1.0, steps=1):
-    """`groups` lists (prompt length, its responses' lengths)."""
+    """`groups` lists trees: a row's length, or (a shared length, the trees below it)."""
 
     def rand(*shape):
         return torch.randn(shape).to(target.device, target.dtype)
@@ -44,17 +51,22 @@ def check(target, q_heads, kv_heads, head_dim, groups, *, norm=False, rope=True,
     def history(length):
         return rand(LAYERS, length, kv_heads, head_dim), rand(LAYERS, length, kv_heads, head_dim)
 
-    cache = dirty_cache(target, kv_heads, head_dim, sum(p + 16 + sum(r + 16 + steps for r in rs) for p, rs in groups))
+    cache = dirty_cache(target, kv_heads, head_dim, sum(room_for(tree, steps) for tree in groups))
     sequences, keys, values = [], [], []
-    for prompt_length, lengths in groups:
-        shared = history(prompt_length)
-        prompt = cache.add(*shared)
-        for length in lengths:
-            own = history(length)
-            sequences.append(cache.fork(prompt))
-            cache.extend(sequences[-1], *own)
-            keys.append(torch.cat([shared[0][LAYER], own[0][LAYER]]).double())
-            values.append(torch.cat([shared[1][LAYER], own[1][LAYER]]).double())
+
+    def grow(tree, parent, above):
+        length, below = (tree, []) if isinstance(tree, int) else tree
+        sequence, own = cache.add() if parent is None else cache.fork(parent), history(length)
+        cache.extend(sequence, *own)
+        for branch in below:
+            grow(branch, sequence, [*above, own])
+        if not below:
+            sequences.append(sequence)
+            keys.append(torch.cat([k[LAYER] for k, _ in [*above, own]]).double())
+            values.append(torch.cat([v[LAYER] for _, v in [*above, own]]).double())
+
+    for tree in groups:
+        grow(tree, None, [])
     inv_freq = 1e4 ** -torch.linspace(0, 1, head_dim // 2, device=target.device) if rope else None
     q_norm, k_norm = (1 + rand(head_dim) / 4, 1 + rand(head_dim) / 4) if norm else (None, None)
     if norm == "fp32 for k":
@@ -101,6 +113,26 @@ def test_lengths_on_and_beside_tile_edges(target, head_dim):
 def test_shared_and_split_contexts(target, head_dim):
     groups = [(256, [0, 5]), (257, [0, 15, 16]), (767, [3]), (769, [0, 831]), (2100, [1, 2, 3]), (0, [1535, 1536])]
     check(target, 4, 1, head_dim, groups, steps=2)
+
+
+def test_forks_at_any_depth(target):
+    turns = (40, [(300, [(7, [1]), 0]), (16, [(250, [3, 20])])])
+    groups = [
+        (600, [(300, [0, 5, (0, [(0, [2])])]), 17, turns, (1, [(1, [(1, [0])])])]),
+        (5, [(260, [1]), (3, [4, 4])]),
+    ]
+    check(target, 4, 2, 64, groups, steps=2)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_trees(backend, seed):
+    draw = random.Random(seed)
+
+    def tree(depth):
+        length = draw.choice([0, 1, 16, 31, 130, 256, 270, 530])
+        return (length, [tree(depth - 1) for _ in range(draw.randint(1, 3))]) if depth > draw.random() * 2 else length
+
+    check(backend, 6, 2, 64, [tree(4) for _ in range(2)])
 
 
 @pytest.mark.parametrize(

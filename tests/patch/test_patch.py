@@ -9,7 +9,6 @@ import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from scipy.stats import chi2_contingency
-from tokenizers import Tokenizer, decoders, models
 from transformers import (
     AutoModelForCausalLM,
     DynamicCache,
@@ -17,17 +16,15 @@ from transformers import (
     GPT2Config,
     GPT2LMHeadModel,
     LogitsProcessorList,
-    PreTrainedTokenizerFast,
     StoppingCriteriaList,
     TextStreamer,
 )
 
 import grpokern
-from grpokern._rollout import engine
-from models import FAMILIES, VOCAB, random_prompts, tiny_model
+from grpokern._rollout import core
+from models import FAMILIES, VOCAB, letter_tokenizer, random_prompts, tiny_model
 
 EOS = list(range(0, 24, 2))
-LETTERS = "abcdefghijklmnopqrstuvwxyz"
 
 
 def left_padded(*lengths, pad=0, device="cpu"):
@@ -35,13 +32,6 @@ def left_padded(*lengths, pad=0, device="cpu"):
     ids = torch.tensor([[pad] * (width - len(row)) + row for row in random_prompts(*lengths)])
     mask = torch.arange(width) >= width - torch.tensor(lengths)[:, None]
     return {"input_ids": ids.to(device), "attention_mask": mask.long().to(device)}
-
-
-def letter_tokenizer():
-    pieces = [*LETTERS, *(a + b for a in LETTERS for b in LETTERS)][:VOCAB]
-    backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
-    backend.decoder = decoders.Fuse()
-    return PreTrainedTokenizerFast(tokenizer_object=backend)
 
 
 def both(model, *args, **kwargs):
@@ -60,6 +50,14 @@ STYLES = {
     "min_length": {"max_new_tokens": 30, "min_length": 72, "eos_token_id": list(range(90))},
     "penalty": {"max_new_tokens": 40, "repetition_penalty": 1.4},
     "a penalty that rewards the padding": {"max_new_tokens": 20, "repetition_penalty": 0.05},
+    "suppress_tokens": {"max_new_tokens": 20, "suppress_tokens": [*range(150), 5000]},
+    "sequence_bias comes before the penalty": {
+        "max_new_tokens": 20,
+        "sequence_bias": [[[7], 9.0], [[200], 6.0], [[30], -4.0]],
+        "repetition_penalty": 2.0,
+        "suppress_tokens": [200],
+    },
+    "bad words of one token": {"max_new_tokens": 20, "bad_words_ids": [[token] for token in range(150)]},
     "greedy ignores sampling values": {"max_new_tokens": 9, "temperature": 5.0, "top_k": 3},
     "top_k 1": {"max_new_tokens": 9, "do_sample": True, "top_k": 1, "num_return_sequences": 3},
     "top_p 0": {"max_new_tokens": 9, "do_sample": True, "top_p": 0.0, "renormalize_logits": True},
@@ -147,11 +145,11 @@ def test_torchs_seed_repeats_a_call(backend):
 
 
 def test_repeated_rows_share_their_prompt(monkeypatch):
-    results, run = [], engine.run
-    monkeypatch.setattr(engine, "run", lambda *args: results.append(run(*args)) or results[-1])
+    results, run = [], core.run
+    monkeypatch.setattr(core, "run", lambda *args: results.append(run(*args)) or results[-1])
     batch = {name: x[[0, 1, 0, 1, 0]] for name, x in left_padded(10, 30).items()}
     grpokern.patch(tiny_model("llama")).generate(**batch, do_sample=True, num_return_sequences=2)
-    assert results[0][1]["prefill_tokens"] == 9 + 29
+    assert results[0].counters["prefill_tokens"] == 9 + 29
 
 
 FALLBACKS = {
@@ -162,7 +160,10 @@ FALLBACKS = {
     "prefix_allowed_tokens_fn": lambda: {"prefix_allowed_tokens_fn": lambda *_: [3, 4]},
     "output_scores": lambda: {"output_scores": True, "return_dict_in_generate": True},
     "NoRepeatNGram": lambda: {"no_repeat_ngram_size": 1},
-    "SuppressTokens": lambda: {"suppress_tokens": list(range(100))},
+    "SuppressTokensAtBegin": lambda: {"begin_suppress_tokens": list(range(100))},
+    "SequenceBiasLogitsProcessor for sequences": lambda: {"sequence_bias": [[[3], 1.0], [[3, 4], 9.0]]},
+    "can't add inf": lambda: {"sequence_bias": [[[3], float("inf")]]},
+    "every token": lambda: {"suppress_tokens": list(range(VOCAB))},
     "TypicalLogitsWarper": lambda: {"do_sample": True, "typical_p": 0.5},
     "MaxTimeCriteria": lambda: {"max_time": 1e6},
     "assisted generation": lambda: {"prompt_lookup_num_tokens": 2},
@@ -244,7 +245,7 @@ def test_a_peft_model(monkeypatch):
     assert torch.equal(*both(model, **batch))
     with model.disable_adapter():
         assert torch.equal(*both(model, **batch))
-    monkeypatch.delattr(engine, "run")
+    monkeypatch.delattr(core, "run")
     with pytest.raises(AttributeError):  # so it did run on the engine
         model.generate(**batch)
 

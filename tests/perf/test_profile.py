@@ -16,7 +16,7 @@ from grpokern._perf.costs import Cost, step_costs
 from grpokern._perf.table import as_text
 from grpokern._perf.trace import Launch, Span, busy_seconds, charges, replays
 from grpokern._perf.workload import word_tokenizer
-from grpokern._rollout import engine
+from grpokern._rollout import core
 from grpokern.training._config import Config
 from models import VOCAB, tiny_model
 
@@ -91,9 +91,9 @@ def profiler():
 def hear_of_a_graph(monkeypatch, steps):
     def trace(work, device):
         for op, kernel, registers, local_bytes in LAUNCHES:
-            engine.observer.get()(op, None, 0, 0, 0)
-            engine.observer.get()(None, kernel, *((-1, -1) if registers is None else (registers, local_bytes)), 0)
-        engine.observer.get()("end", None, 0, 0, 0)
+            core.observer.get()(op, None, 0, 0, 0)
+            core.observer.get()(None, kernel, *((-1, -1) if registers is None else (registers, local_bytes)), 0)
+        core.observer.get()("end", None, 0, 0, 0)
         return [span for number in range(steps) for span in replay(number)], []
 
     monkeypatch.setattr(_profile_decode, "trace", trace)

@@ -11,7 +11,7 @@ from grpokern._models.decoder import describe
 from grpokern._models.weights import read_weights
 from grpokern._perf import tune
 from grpokern._perf.search import search
-from grpokern._rollout import engine, tuned
+from grpokern._rollout import core, tuned
 from grpokern._rollout.tuned import Shape, Tiling
 from models import assert_follows, tiny_model
 
@@ -89,9 +89,9 @@ def test_the_reference_check_tells_right_from_wrong(backend):
 def kernels_of(model, rows):
     """Those of gate_up in a decode step."""
     events = []
-    token = engine.observer.set(lambda op, kernel, *_: events.append(op or kernel))
+    token = core.observer.set(lambda op, kernel, *_: events.append(op or kernel))
     out = grpokern.generate(model, [[5, 6, 7]], n=rows, max_new_tokens=12, eos_token_id=[])
-    engine.observer.reset(token)
+    core.observer.reset(token)
     assert_follows(model, out)
     return set(events[events.index("gate_up") + 1 : events.index("down")])
 

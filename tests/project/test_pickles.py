@@ -15,7 +15,7 @@ import torch
 
 import grpokern
 from grpokern import grpo, ops
-from grpokern._rollout import engine
+from grpokern._rollout import core
 from models import tiny_model
 from runs import ROWS, low_token, records
 
@@ -74,7 +74,7 @@ def test_a_patched_model_generates_on_the_engine():
     model, ids = tiny_model("llama"), torch.tensor([[1, 2, 3]])
     expected = model.generate(ids, max_new_tokens=4)
     model.generate = released("generate", model)
-    with mock.patch.object(engine, "run", wraps=engine.run) as run:
+    with mock.patch.object(core, "run", wraps=core.run) as run:
         assert model.generate(ids, max_new_tokens=4).equal(expected)
     assert run.call_count == 1
     with pytest.raises(grpokern.UnsupportedError, match="beam search"):  # it was patched with `strict`

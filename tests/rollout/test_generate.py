@@ -10,12 +10,7 @@ from transformers import AutoTokenizer
 
 import grpokern
 from chat_model import save_chat_model
-from models import FAMILIES, VOCAB, assert_follows, random_prompts, tiny_model
-
-
-def page_bytes(model):
-    config = model.config
-    return 2 * 16 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * model.dtype.itemsize
+from models import FAMILIES, VOCAB, assert_follows, joined, page_bytes, random_prompts, tiny_model
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -98,9 +93,7 @@ def test_waiting_rows_join_as_others_leave(backend):
     out = grpokern.generate(model, random_prompts(3, 30, 270, 1), n=n, **options)
     for prompt, ids in zip(out.prompt_ids, out.completion_ids, strict=True):
         assert len(prompt) > 30 or len(ids) > 20 or len(set(ids) - set(prompt)) == len(ids)
-    some = slice(None, None, n // 10)
-    fields = {name: getattr(out, name)[some] for name in ("prompt_ids", "completion_ids", "logprobs", "mask")}
-    assert_follows(model, grpokern.Rollout(**vars(out) | fields))
+    assert_follows(model, joined([out], slice(None, None, n // 10)))
 
 
 def test_a_small_cache_preempts_and_stays_correct(target):

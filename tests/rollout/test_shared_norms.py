@@ -5,7 +5,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 import grpokern
-from grpokern._rollout import engine
+from grpokern._rollout import core
 from models import FAMILIES, assert_follows, random_prompts, tiny_model
 
 DEEP = {"num_hidden_layers": 5, "initializer_range": 0.08, "vocab_size": 300}
@@ -51,9 +51,9 @@ def test_a_later_layer_is_five_launches(gpu):
 
     def launches(layers):
         kernels = []
-        token = engine.observer.set(lambda _op, kernel, *_: kernels.append(kernel))
+        token = core.observer.set(lambda _op, kernel, *_: kernels.append(kernel))
         rollout(tiny_model("qwen2", gpu, **DEEP | {"num_hidden_layers": layers}), tokens=2)
-        engine.observer.reset(token)
+        core.observer.reset(token)
         return sum(kernel is not None for kernel in kernels)
 
     assert launches(6) - launches(5) == 5

@@ -5,12 +5,12 @@ import threading
 import torch
 
 import grpokern
-from grpokern._rollout import engine
+from grpokern._rollout import core
 from models import random_prompts, tiny_model
 
 
 def test_a_move_waits_for_the_rollout(monkeypatch):
-    model, prompts, call = tiny_model("llama"), random_prompts(5, 9), engine.call
+    model, prompts, call = tiny_model("llama"), random_prompts(5, 9), core.Core.complete
     expected = grpokern.generate(model, prompts, seed=0, max_new_tokens=8)
     mover = threading.Thread(target=model.share_memory)
 
@@ -21,7 +21,7 @@ def test_a_move_waits_for_the_rollout(monkeypatch):
         return call(*args)
 
     with monkeypatch.context() as patch:
-        patch.setattr(engine, "call", moving_meanwhile)
+        patch.setattr(core.Core, "complete", moving_meanwhile)
         assert torch.equal(grpokern.generate(model, prompts, seed=0, max_new_tokens=8).logprobs, expected.logprobs)
     mover.join()
     assert all(parameter.is_shared() for parameter in model.parameters()) and not torch.storage._share_memory_map

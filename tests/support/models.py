@@ -1,9 +1,12 @@
 """Tiny random models whose attention is far from uniform, so that RoPE and mask faults show."""
 
 import copy
+from string import ascii_lowercase
+from types import SimpleNamespace
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 VOCAB = 211
 
@@ -64,6 +67,18 @@ def tiny_model(family, target=None, **config):
     return model.eval()
 
 
+def page_bytes(model):
+    config = model.config
+    return 2 * 16 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * model.dtype.itemsize
+
+
+def letter_tokenizer():
+    pieces = [*ascii_lowercase, *(a + b for a in ascii_lowercase for b in ascii_lowercase)][:VOCAB]
+    backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    backend.decoder = decoders.Fuse()
+    return PreTrainedTokenizerFast(tokenizer_object=backend)
+
+
 def random_prompts(*lengths, vocab=VOCAB):
     return [torch.randint(vocab, (length,)).tolist() for length in lengths]
 
@@ -77,6 +92,17 @@ def hf_logprobs(model, prompt_ids, completion_ids, temperature=1.0):
         logits = model(ids[:, :-1], use_cache=False).logits[0, len(prompt) - 1 :].float()
         rows.append((logits / temperature).log_softmax(-1).gather(1, ids[0, len(prompt) :, None])[:, 0])
     return torch.cat(rows)
+
+
+def joined(rollouts, rows=slice(None)):
+    """These rows of each, as one result for `assert_follows`."""
+    logprobs = torch.cat([out.logprobs[rows][out.mask[rows]] for out in rollouts])
+    return SimpleNamespace(
+        prompt_ids=[ids for out in rollouts for ids in out.prompt_ids[rows]],
+        completion_ids=[ids for out in rollouts for ids in out.completion_ids[rows]],
+        logprobs=logprobs[None],
+        mask=torch.ones_like(logprobs[None], dtype=torch.bool),
+    )
 
 
 def assert_follows(model, out, temperature=1.0, dtype=None):

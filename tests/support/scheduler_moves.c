@@ -1,15 +1,31 @@
-/* Drives the scheduler as a rollout does, with random sizes, bursts, endings and growth of the cache, and checks its
- * accounts after every move. test_scheduler.py compiles it. Usage: scheduler_moves FIRST_SEED END_SEED */
-#include "engine/scheduler.h"
+/* Drives the scheduler and its tree as the engine does, with random requests, bursts, endings, cancellations and growth
+ * of the cache, and checks the accounts after every move. A key is a hash of the tokens up to it, so a page that serves
+ * the wrong sequence shows. test_scheduler.py compiles it. Usage: scheduler_moves FIRST_SEED END_SEED */
+#include "engine/rollout/scheduler.h"
 
 #include <stdio.h>
+#include <string.h>
 
-enum { MOST_PROMPTS = 6, MOST_GROUP = 7, MOST_PAGES = 64, MOST_ROWS = 12, LONGEST_PROMPT = 70, LONGEST_RESPONSE = 90 };
+enum { MOST_REQUESTS = 8, MOST_PROMPTS = 3, MOST_GROUP = 4, MOST_PAGES = 64, MOST_ROWS = 12 };
+enum { LONGEST_PROMPT = 120, LONGEST_RESPONSE = 70 };
 
-static struct { long joins, forks, finishes, preemptions, growths, spares, refusals, abandoned; } seen;
+static struct { long inserts, forks, hits, grafts, evictions, preemptions, cancels, growths, refusals; } seen;
 static unsigned long seed;
 static uint64_t state;
-static const int32_t tokens[LONGEST_PROMPT];
+
+typedef struct {
+    gk_request request;
+    gk_prompt prompts[MOST_PROMPTS];
+    gk_sample samples[MOST_PROMPTS * MOST_GROUP];
+    int32_t tokens[MOST_PROMPTS][LONGEST_PROMPT];
+    gk_draw draws[MOST_PROMPTS * MOST_GROUP][LONGEST_RESPONSE];
+} job;
+
+static gk_context ctx;
+static gk_scheduler s;
+static job jobs[MOST_REQUESTS];
+static int job_count;
+static uint64_t keys[MOST_PAGES * GK_PAGE];
 
 static void check(bool holds, const char *claim) {
     if (holds) return;
@@ -22,156 +38,235 @@ static int32_t between(int32_t low, int32_t high) {
     return low + (int32_t)((state >> 33) % (uint64_t)(high - low + 1));
 }
 
+static uint64_t next_key(uint64_t key, int32_t token) { return (key + (uint64_t)token + 1) * 0x9E3779B97F4A7C15U; }
+
+static uint64_t *key_at(const gk_sample *sample, int32_t position) {
+    const gk_sequence *path = sample->own.parent;
+    return &keys[position < path->length ? gk_slot(path, position) : gk_slot(&sample->own, position - path->length)];
+}
+
 static void own(int *owners, int32_t count, int32_t index) {
     check(index >= 0 && index < count, "pages and seats are in range");
     owners[index]++;
 }
 
-static void own_pages(int *owners, const gk_cache *cache, const gk_sequence *sequence) {
-    check(sequence->pages.count >= gk_pages_for(sequence->length), "a sequence has pages for its tokens");
-    for (int64_t i = 0; i < sequence->pages.count; i++) own(owners, cache->page_count, sequence->pages.at[i]);
+static void check_idle_order(const gk_tree *tree) {
+    bool passed[MOST_PAGES] = {0};
+    int32_t count = 0;
+    for (int32_t page = tree->idle ? tree->oldest : GK_NO_PAGE; page != GK_NO_PAGE; page = tree->nodes.at[page].newer) {
+        const gk_node *node = &tree->nodes.at[page];
+        check(node->stored && node->holders == 0 && !passed[page], "the idle list holds idle nodes, once each");
+        check(node->parent == GK_NO_PAGE || !passed[node->parent], "a child is evicted before its parent");
+        passed[page] = true, count++;
+    }
+    check(count == tree->idle, "the idle nodes are counted");
 }
 
-static void check_pages(const gk_scheduler *s, const gk_prompt *prompts, int32_t prompt_count) {
-    int owners[MOST_PAGES] = {0};
-    for (int64_t i = 0; i < s->cache.free_pages.count; i++) own(owners, s->cache.page_count, s->cache.free_pages.at[i]);
-    for (const gk_prompt *prompt = prompts; prompt < prompts + prompt_count; prompt++) {
-        int32_t forks = 0;
-        for (const gk_sample *sample = s->samples; sample < s->samples + s->sample_count; sample++) {
-            if (sample->prompt != prompt || !sample->sequence) continue;
-            check(sample->sequence->parent == prompt->sequence, "a sample continues its own prompt");
-            own_pages(owners, &s->cache, sample->sequence);
-            forks++;
-        }
-        check((prompt->sequence != NULL) == (forks > 0 || prompt == s->spare), "only prompts in use are cached");
-        check(prompt->sequence || !prompt->stored, "an evicted prompt will be computed again");
-        if (!prompt->sequence) continue;
-        check(prompt->sequence->references == forks + 1, "a prompt counts its forks");
-        own_pages(owners, &s->cache, prompt->sequence);
+static void check_pages(void) {
+    const gk_tree *tree = &s.tree;
+    const int32_t count = tree->cache.page_count;
+    int owners[MOST_PAGES] = {0}, holders[MOST_PAGES] = {0}, idle = 0;
+    for (int64_t i = 0; i < tree->cache.free_pages.count; i++) own(owners, count, tree->cache.free_pages.at[i]);
+    for (int64_t i = 0; i < s.running.count; i++) {
+        const gk_sequence *sequence = &s.running.at[i]->own, *path = sequence->parent;
+        for (int64_t page = 0; page < sequence->pages.count; page++) own(owners, count, sequence->pages.at[page]);
+        if (i > 0 && path == s.running.at[i - 1]->own.parent) continue;
+        for (int64_t page = 0; page < path->pages.count; page++) own(holders, count, path->pages.at[page]);
     }
-    for (int32_t page = 0; page < s->cache.page_count; page++) {
-        check(owners[page] > 0, "no page is lost");
-        check(owners[page] < 2, "no page is owned twice");
+    for (int32_t page = 0; page < count; page++) {
+        const gk_node *node = &tree->nodes.at[page];
+        const bool is_node = node->holders > 0 || node->stored;
+        check(node->holders == holders[page], "a node counts the paths through it");
+        check(owners[page] + is_node > 0, "no page is lost");
+        check(owners[page] + is_node < 2, "no page is owned twice");
+        check(!node->stored || node->parent == GK_NO_PAGE || tree->nodes.at[node->parent].stored,
+              "no node is orphaned");
+        idle += is_node && node->holders == 0;
     }
+    check(idle == tree->idle, "every node with no holder can be evicted");
+    check_idle_order(tree);
 }
 
-static void check_queue(const gk_scheduler *s) {
+static void check_queue(void) {
     int seats[MOST_ROWS] = {0};
-    int64_t running = 0, preempted = s->preempted.count;
-    check(s->running.count + s->preempted.count <= s->max_rows, "the lists never outgrow max_rows");
-    for (int64_t i = 0; i < s->free_seats.count; i++) own(seats, s->max_rows, s->free_seats.at[i]);
-    for (int32_t index = 0; index < s->next; index++) {
-        const gk_sample *sample = &s->samples[index];
-        check((sample->sequence != NULL) == (sample->state == GK_ROW_LIVE), "only running samples hold pages");
-        if (sample->state == GK_ROW_LIVE) {
-            check(running < s->running.count && s->running.at[running++] == index, "running samples are in order");
-            check(preempted == s->preempted.count, "every running sample precedes every waiting one");
-            own(seats, s->max_rows, sample->seat);
-        } else if (sample->state == GK_ROW_IDLE) {
-            check(preempted > 0 && s->preempted.at[--preempted] == index, "preempted samples wait in order");
+    int64_t unfinished = 0, queued = s.running.count;
+    for (int64_t i = 0; i < s.free_seats.count; i++) own(seats, s.max_rows, s.free_seats.at[i]);
+    for (int64_t i = 0; i < s.running.count; i++) own(seats, s.max_rows, s.running.at[i]->seat);
+    for (int32_t seat = 0; seat < s.max_rows; seat++) check(seats[seat] == 1, "each seat is free or taken once");
+    const gk_request *latest = s.running.count > 0 ? s.running.at[s.running.count - 1]->request : &jobs[0].request;
+    for (const gk_sample *sample = s.first; sample; latest = sample->request, sample = sample->next, queued++) {
+        check(sample->state == GK_ROW_IDLE && !sample->own.pages.at, "only running samples hold pages");
+        check(sample->request >= latest && (sample->next || sample == s.last), "requests wait in order");
+    }
+    for (const job *j = jobs; j < jobs + job_count; j++)
+        unfinished += j->request.ended ? 0 : j->request.sample_count - j->request.stats.finished;
+    check(queued == unfinished && queued == s.unfinished, "every unfinished sample runs or waits");
+}
+
+/* Most prompts go on from some point of an earlier sample. */
+static void make_prompt(gk_prompt *prompt, int32_t *tokens) {
+    int32_t length = 0;
+    if (job_count > 0 && between(0, 3)) {
+        const gk_request *earlier = &jobs[between(0, job_count - 1)].request;
+        const gk_sample *sample = &earlier->samples[between(0, earlier->sample_count - 1)];
+        const int32_t whole = (int32_t)gk_min(sample->prompt->length + sample->draws.count, LONGEST_PROMPT);
+        for (int32_t end = between(0, 1) ? whole : between(0, whole); length < end; length++)
+            tokens[length] = gk_sample_token(sample, length);
+    }
+    for (int32_t more = between(length == 0, 40); more > 0 && length < LONGEST_PROMPT; more--)
+        tokens[length++] = between(0, 15) == 0;
+    *prompt = (gk_prompt){.tokens = tokens, .length = length};
+}
+
+static void submit(void) {
+    job *j = &jobs[job_count];
+    gk_request *r = &j->request;
+    *r = (gk_request){.prompts = j->prompts, .samples = j->samples, .prompt_count = between(1, MOST_PROMPTS)};
+    for (int32_t p = 0; p < r->prompt_count; p++) {
+        make_prompt(&j->prompts[p], j->tokens[p]);
+        for (int32_t n = between(1, MOST_GROUP); n > 0; n--, r->sample_count++) {
+            j->samples[r->sample_count] = (gk_sample){.request = r,
+                                                      .prompt = &j->prompts[p],
+                                                      .max_new_tokens = between(1, LONGEST_RESPONSE),
+                                                      .draws.at = j->draws[r->sample_count]};
         }
     }
-    check(running == s->running.count && preempted == 0, "the lists hold no other samples");
-    for (int32_t seat = 0; seat < s->max_rows; seat++) check(seats[seat] == 1, "each seat is free or taken once");
+    gk_sample *first = NULL;
+    check(gk_request_order(&ctx, r, &first) == GK_OK, "there is memory");
+    gk_scheduler_add(&s, first);
+    job_count++;
 }
 
-/* Each running sample draws `steps` tokens, or ends before that. */
-static int32_t burst(gk_scheduler *s, int32_t steps, int32_t mean_length) {
-    int32_t finished = 0;
-    for (int64_t i = 0; i < s->running.count; i++) {
-        gk_sample *sample = &s->samples[s->running.at[i]];
-        check(sample->sequence->length == sample->draws.count, "a sample keeps its draws through preemption");
-        int64_t end = gk_min(sample->draws.count + steps, s->max_new_tokens);
-        check(sample->sequence->pages.count >= gk_pages_for(end), "a running sample has pages for the whole burst");
-        while (sample->draws.count < end && sample->state == GK_ROW_LIVE) {
-            if (++sample->draws.count == s->max_new_tokens) sample->state = GK_ROW_FULL;
-            if (between(1, mean_length) == 1) sample->state = GK_ROW_EOS;
-        }
-        sample->sequence->length = (int32_t)sample->draws.count;
-        sample->prompt->stored = true;
-        finished += sample->state != GK_ROW_LIVE;
+static void cancel(gk_request *request) {
+    gk_scheduler_drop(&s, request);
+    request->ended = true;
+}
+
+static void prefill(gk_sample *sample) {
+    const gk_sequence *path = sample->own.parent;
+    uint64_t key = 0;
+    for (int32_t i = 0; i < path->length + sample->own.length; i++) {
+        key = next_key(key, gk_sample_token(sample, i));
+        if (i >= path->length || !s.tree.nodes.at[path->pages.at[i / GK_PAGE]].stored) *key_at(sample, i) = key;
     }
-    return finished;
+    for (int64_t page = 0; page < path->pages.count; page++) {
+        gk_node *node = &s.tree.nodes.at[path->pages.at[page]];
+        *(!node->stored ? &seen.inserts : node->holders > 1 ? &seen.forks : &seen.hits) += 1;
+        node->stored = true;
+    }
+    sample->ready = true;
 }
 
-/* Whether the earliest unfinished sample could draw a token if it had the cache to itself. */
-static bool earliest_fits(const gk_scheduler *s) {
-    const gk_sample *sample = s->samples;
-    while (sample->state != GK_ROW_IDLE && sample->state != GK_ROW_LIVE) sample++;
-    return gk_pages_for(sample->prompt->length - 1) + gk_pages_for(sample->draws.count + 1) <= s->cache.page_count;
+/* Attends to its history, then draws `steps` tokens or ends before that. */
+static void decode(gk_sample *sample, int32_t steps, int32_t mean_length) {
+    const int64_t end = gk_min(sample->draws.count + steps, sample->max_new_tokens);
+    check(sample->own.length == sample->draws.count, "a sample keeps its draws through preemption");
+    check(sample->own.pages.count >= gk_pages_for(end), "a running sample has pages for the whole burst");
+    uint64_t key = 0;
+    int32_t i = 0;
+    for (; i < sample->own.parent->length + sample->own.length; i++)
+        check(*key_at(sample, i) == (key = next_key(key, gk_sample_token(sample, i))), "a sample reads its own keys");
+    for (; sample->draws.count < end && sample->state == GK_ROW_LIVE; i++, sample->own.length++) {
+        *key_at(sample, i) = key = next_key(key, gk_sample_token(sample, i));
+        sample->draws.at[sample->draws.count++].token = between(0, 15) == 0;
+        if (sample->draws.count == sample->max_new_tokens) sample->state = GK_ROW_FULL;
+        if (between(1, mean_length) == 1) sample->state = GK_ROW_EOS;
+    }
+    sample->request->stats.finished += sample->state != GK_ROW_LIVE;
 }
 
-static void run(gk_context *ctx, gk_scheduler *s, const gk_prompt *prompts, int32_t prompt_count) {
-    int32_t mean_length = between(1, 200), moves = between(0, 4) ? INT32_MAX : between(1, 20), finished = 0;
-    while (finished < s->sample_count) {
-        if (moves-- == 0) { /* as by Ctrl-C */
-            seen.abandoned++;
-            return;
-        }
-        if (between(0, 40) == 0 && s->cache.page_count < MOST_PAGES) {
-            check(gk_cache_grow(ctx, &s->cache, between(s->cache.page_count + 1, MOST_PAGES)) == GK_OK, "it grows");
+static void shift(const gk_sample *sample) {
+    const int32_t first = sample->own.parent->length - gk_tail_keys(sample);
+    for (int32_t i = gk_pages_to_graft(sample) * GK_PAGE; i-- > 0;)
+        keys[gk_slot(&sample->own, i)] = *key_at(sample, first + i);
+    seen.grafts += gk_pages_to_graft(sample);
+}
+
+static int64_t preemptions(void) {
+    int64_t sum = 0;
+    for (const job *j = jobs; j < jobs + job_count; j++) sum += j->request.stats.preemptions;
+    return sum;
+}
+
+static bool cannot_fit(const gk_request *request) {
+    bool found = false;
+    for (const gk_sample *sample = request->samples; sample < request->samples + request->sample_count; sample++)
+        found |= gk_prompt_pages(sample->prompt) + gk_pages_for(sample->draws.count + 1) > s.tree.cache.page_count;
+    return found;
+}
+
+static int64_t stored_nodes(void) {
+    int64_t count = 0;
+    for (int64_t page = 0; page < s.tree.nodes.count; page++) count += s.tree.nodes.at[page].stored;
+    return count;
+}
+
+static void turn(int32_t mean_length, bool keeps) {
+    const int32_t asked = between(1, GK_BURST), pages = s.tree.cache.page_count;
+    const bool roomy = gk_scheduler_pages_wanted(&s, asked, false, pages) <= pages;
+    const bool spacious = gk_scheduler_pages_wanted(&s, asked, true, pages) <= pages;
+    const int64_t preempted = preemptions(), stored = stored_nodes();
+    int32_t steps = asked;
+    gk_request *blamed = NULL;
+    const gk_status status = gk_scheduler_fill(&ctx, &s, &steps, &blamed);
+    check_pages();
+    check(!roomy || preemptions() == preempted, "a cache of the size wanted preempts nothing");
+    check(!spacious || stored_nodes() == stored, "a cache of the size wanted for keeping evicts nothing");
+    seen.evictions += stored - stored_nodes();
+    if (status != GK_OK) {
+        check(status == GK_NO_MEMORY && blamed && cannot_fit(blamed), "a request fails only if a sequence can't fit");
+        seen.refusals++;
+        cancel(blamed);
+        return;
+    }
+    check(s.running.count > 0 && steps >= 1 && steps <= asked, "every burst makes progress");
+    if (between(0, 30) == 0) return; /* as when prefill fails */
+    for (int64_t i = 0; i < s.running.count; i++) {
+        if (!s.running.at[i]->ready) prefill(s.running.at[i]);
+    }
+    for (int64_t i = 0; i < s.running.count; i++) decode(s.running.at[i], steps, mean_length);
+    for (int64_t i = 0; keeps && i < s.running.count; i++) shift(s.running.at[i]);
+    gk_scheduler_retire(&s, keeps);
+}
+
+static void run_random_engine(void) {
+    const int32_t mean_length = between(1, 200), requests = between(1, MOST_REQUESTS);
+    const bool keeps = between(0, 3);
+    s = (gk_scheduler){0}, job_count = 0;
+    memset(keys, 0, sizeof keys);
+    check(gk_scheduler_init(&ctx, &s, between(1, MOST_ROWS)) == GK_OK, "it starts");
+    check(gk_tree_grow(&ctx, &s.tree, between(1, MOST_PAGES)) == GK_OK, "it grows");
+    while (job_count < requests || s.unfinished > 0) {
+        const int32_t move = between(0, 59), pages = s.tree.cache.page_count;
+        if (job_count < requests && (s.unfinished == 0 || move < 4)) {
+            submit();
+        } else if (move == 4 && pages < MOST_PAGES) {
+            check(gk_tree_grow(&ctx, &s.tree, between(pages + 1, MOST_PAGES)) == GK_OK, "it grows");
             seen.growths++;
+        } else if (move == 5) {
+            const int64_t before = s.unfinished;
+            cancel(&jobs[between(0, job_count - 1)].request);
+            seen.cancels += s.unfinished < before;
+        } else {
+            turn(mean_length, keeps);
         }
-        int32_t asked = between(1, GK_BURST), steps = asked, joined = 0;
-        bool fits = earliest_fits(s), roomy = gk_scheduler_pages_wanted(s, steps) <= s->cache.page_count;
-        int64_t preemptions = s->preemptions;
-        gk_status status = gk_scheduler_fill(ctx, s, &steps, &joined);
-        check(status == (fits ? GK_OK : GK_NO_MEMORY), "a request is refused only if one sequence doesn't fit");
-        check_pages(s, prompts, prompt_count);
-        check_queue(s);
-        if (!fits) {
-            seen.refusals++;
-            return;
-        }
-        check(s->running.count > 0 && steps >= 1 && steps <= asked, "every burst makes progress");
-        check(!roomy || s->preemptions == preemptions, "a cache of the size wanted preempts nothing");
-        for (int64_t i = joined; i < s->running.count; i++) {
-            seen.joins++;
-            seen.forks += s->samples[s->running.at[i]].prompt->stored;
-        }
-        int32_t ended = burst(s, steps, mean_length);
-        finished += ended;
-        seen.finishes += ended;
-        gk_scheduler_retire(s);
-        seen.spares += s->spare != NULL;
-        check_pages(s, prompts, prompt_count);
-        check_queue(s);
+        check_pages();
+        check_queue();
     }
-    check(s->cache.free_pages.count == s->cache.page_count, "every page is free at the end");
-}
-
-static void run_random_request(void) {
-    gk_prompt prompts[MOST_PROMPTS];
-    gk_sample *samples = calloc((size_t)MOST_PROMPTS * MOST_GROUP, sizeof *samples);
-    check(samples != NULL, "there is memory");
-    int32_t prompt_count = between(1, MOST_PROMPTS), sample_count = 0;
-    for (int32_t p = 0; p < prompt_count; p++) {
-        prompts[p] = (gk_prompt){.tokens = tokens, .length = between(0, 5) ? between(1, LONGEST_PROMPT) : 1};
-        for (int32_t n = between(1, MOST_GROUP); n > 0; n--)
-            samples[sample_count++] = (gk_sample){.prompt = &prompts[p]};
-    }
-    gk_context ctx = {0};
-    gk_scheduler s;
-    int32_t rows = between(1, MOST_ROWS), longest = between(1, LONGEST_RESPONSE);
-    check(gk_scheduler_init(&ctx, &s, samples, sample_count, rows, longest) == GK_OK, "it starts");
-    check(gk_cache_grow(&ctx, &s.cache, between(1, MOST_PAGES / 2)) == GK_OK, "it grows");
-    run(&ctx, &s, prompts, prompt_count);
-    seen.preemptions += s.preemptions;
+    check(gk_tree_room(&s.tree) == s.tree.cache.page_count, "every page can be had at the end");
+    seen.preemptions += preemptions();
     gk_scheduler_destroy(&s);
-    for (int32_t i = 0; i < sample_count; i++) {
-        check(!samples[i].sequence && !samples[i].prompt->sequence, "destroying it releases every sequence");
-    }
-    free(samples);
 }
 
 int main(int argc, char **argv) {
     check(argc == 3, "it was given a first seed and an end");
     for (seed = strtoul(argv[1], NULL, 10); seed < strtoul(argv[2], NULL, 10); seed++) {
         state = seed * 0x9E3779B97F4A7C15U;
-        run_random_request();
+        run_random_engine();
     }
-    printf("joins %ld forks %ld finishes %ld preemptions %ld growths %ld spares %ld refusals %ld abandoned %ld\n",
-           seen.joins, seen.forks, seen.finishes, seen.preemptions, seen.growths, seen.spares, seen.refusals,
-           seen.abandoned);
+    printf("inserts %ld forks %ld hits %ld grafts %ld evictions %ld preemptions %ld cancels %ld growths %ld refusals "
+           "%ld\n",
+           seen.inserts, seen.forks, seen.hits, seen.grafts, seen.evictions, seen.preemptions, seen.cancels,
+           seen.growths, seen.refusals);
     return 0;
 }

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from huggingface_hub import constants
@@ -12,7 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
 
 from grpokern._patch import trl_score
-from grpokern._rollout import engine
+from grpokern._rollout import core
 from models import VOCAB, hf_logprobs, tiny_model
 
 trl = pytest.importorskip("trl")
@@ -46,7 +47,18 @@ def reward(completion_ids, **_):
 
 
 def make_trainer(
-    folder, kind="GRPO", *, target=None, model=None, lora=False, prompts=None, subclass=None, extra=None, **settings
+    folder,
+    kind="GRPO",
+    *,
+    target=None,
+    model=None,
+    lora=False,
+    prompts=None,
+    subclass=None,
+    extra=None,
+    data=None,
+    tokenizer=None,
+    **settings,
 ):
     """Two optimizer steps, each of 4 prompts x 4 samples in 4 micro-batches. The policy differs from its reference."""
     on_gpu = target is not None and target.device.type == "cuda"
@@ -81,7 +93,7 @@ def make_trainer(
         "dataloader_pin_memory": False,
     }
     texts = [" ".join(f"<{token}>" for token in prompt) for prompt in prompts or some_prompts(16)]
-    data = datasets.Dataset.from_dict({"prompt": texts})
+    data = data or datasets.Dataset.from_dict({"prompt": texts})
     with mock.patch.object(constants, "HF_HUB_DISABLE_TELEMETRY", True):
         trainer = (subclass or getattr(trl, f"{kind}Trainer"))(
             model,
@@ -89,7 +101,7 @@ def make_trainer(
             args=getattr(trl, f"{kind}Config")(**defaults | settings),
             train_dataset=data,
             eval_dataset=data.select(range(min(2, len(data)))),
-            processing_class=make_tokenizer(),
+            processing_class=tokenizer or make_tokenizer(),
             **extra or {},
         )
     trainer.remove_callback(PrinterCallback)
@@ -128,18 +140,19 @@ def fix_completions(trainer, truncated=0.25):
 @contextmanager
 def recorded_rollouts():
     """For each call of the engine, each row's tokens and log-probs."""
-    calls, run = [], engine.run
+    calls, run = [], core.run
 
     def spy(*args, **kwargs):
-        samples, counters = run(*args, **kwargs)
-        calls.append([sample.draws for sample in samples])
-        return samples, counters
+        drawn = run(*args, **kwargs)
+        rows = zip(drawn.tokens, drawn.logprobs, drawn.lengths, strict=True)
+        calls.append([np.rec.fromarrays([ids[:end], values[:end]], names="token,logprob") for ids, values, end in rows])
+        return drawn
 
-    with mock.patch.object(engine, "run", spy):
+    with mock.patch.object(core, "run", spy):
         yield calls
 
 
-def replay(trainer, rollouts):
+def replay(trainer, rollouts, tolerance=1e-3):
     """Gives a stock trainer these rollouts in turn, and checks that each was drawn from the weights it has by then."""
     waiting = list(rollouts)
 
@@ -147,7 +160,8 @@ def replay(trainer, rollouts):
         rows = waiting.pop(0)
         completions = [draws["token"].tolist() for draws in rows]
         sampled = torch.tensor([value for draws in rows for value in draws["logprob"]])
-        assert (sampled - hf_logprobs(trainer.model, prompts, completions, trainer.temperature)).abs().max() < 1e-3
+        stock = hf_logprobs(trainer.model, prompts, completions, trainer.temperature).cpu()
+        assert (sampled - stock).abs().max() < tolerance
         return completions
 
     return complete_with(trainer, complete)

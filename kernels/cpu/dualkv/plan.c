@@ -6,7 +6,7 @@
 
 static int64_t count_tiles(const gk_dualkv_shape *shape, int64_t per_token) {
     int64_t count = 0;
-    for (int32_t s = 0; s < shape->segment_count; s++)
+    for (int32_t s = shape->lenders; s < shape->segment_count; s++)
         count += gk_ceil_div(shape->segments[s].length * per_token, GK_SIDE);
     return count;
 }
@@ -14,7 +14,7 @@ static int64_t count_tiles(const gk_dualkv_shape *shape, int64_t per_token) {
 /* Writes the tiles in token order to tiles[at], tiles[at + step] and so on. */
 static void list_tiles(gk_dualkv_tile *tiles, int64_t at, int64_t step, const gk_dualkv_shape *shape,
                        int64_t per_token) {
-    for (int32_t s = 0; s < shape->segment_count; s++) {
+    for (int32_t s = shape->lenders; s < shape->segment_count; s++) {
         int64_t first = shape->segments[s].start * per_token, end = first + shape->segments[s].length * per_token;
         for (; first < end; first += GK_SIDE, at += step)
             tiles[at] = (gk_dualkv_tile){.first = first, .count = (int32_t)gk_min(GK_SIDE, end - first), .segment = s};

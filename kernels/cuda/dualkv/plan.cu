@@ -78,6 +78,7 @@ gk_status plan_forward(gk_context *ctx, gk_dualkv_plan *plan, const gk_dualkv_sh
         int steps_above = span.next < 0 ? 0 : chain_steps[span.next];
         spans[s] = span;
         chain_steps[s] = steps_above + ceil_div(span.end - span.begin, keys);
+        if (s < shape.lenders) continue;
         for (int first = segment.start; first < span.end; first += header.tile_tokens) {
             int end = std::min(first + header.tile_tokens, span.end);
             tiles.push_back({first, steps_above + ceil_div(end - span.begin, keys), {span.begin, end, span.next}});

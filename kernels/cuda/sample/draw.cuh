@@ -56,8 +56,8 @@ template <int COUNT> struct Draws {
 // Greedy is a draw with no noise, in which only the best have mass.
 template <int THREADS>
 __device__ __forceinline__ uint64_t mass_of(const Row<THREADS> &row, float top, float score, float count = 1) {
-    if (row.p.sampling.temperature == 0) return score == top;
-    return gk_mass(row.p.vocab, count * weight_at((top - score) * row.inv_temperature));
+    if (row.facts.sampling.temperature == 0) return score == top;
+    return gk_mass(row.p.vocab, count * weight_at((top - score) * row.inv_temperature()));
 }
 
 // Makes the draws numbered from `first_draw` on, a warp for each. The result is in shared memory.
@@ -69,8 +69,8 @@ __device__ __forceinline__ const Draws<COUNT> &draw(const Row<THREADS> &row, int
     const int warp = threadIdx.x / WARP;
     gk_noise noise = {};
     if (warp < COUNT) {
-        if (row.p.sampling.temperature > 0)
-            noise = gk_noise_of(row.p.sampling.seed, &row.facts.state, first_draw + warp);
+        if (row.facts.sampling.temperature > 0)
+            noise = gk_noise_of(row.facts.sampling.seed, &row.facts.state, first_draw + warp);
         if (threadIdx.x % WARP == 0) tile_noise[warp] = noise.tile;
     }
     auto mass = [&](int tile) { return mass_of(row, row.best, row.sums[tile].top, row.sums[tile].total); };

@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(SUM_THREADS) sum_kernel(const __grid_constant_
     if (p.rows[index].state != GK_ROW_LIVE) return;
     const int tiles = tiles_of(p.vocab), tile = blockIdx.x * SUM_TILES + threadIdx.x / TILE_LANES;
     const TileValues<TILE_LANES> values(p.logits + index * p.vocab, p.vocab, tile);
-    const gk_tile_sum sum = values.sum(gk_inv_temperature(&p.sampling));
+    const gk_tile_sum sum = values.sum(p.samplings[index].inv_temperature);
     if (tile < tiles && threadIdx.x % TILE_LANES == 0) p.tile_sums[index * tiles + tile] = sum;
 }
 
@@ -39,10 +39,12 @@ __global__ void __launch_bounds__(THREADS, THREADS < WIDE ? 2 : 1)
     auto *histogram = reinterpret_cast<Histogram<THREADS> *>(shared_memory());
     auto *sums = IN_SHARED ? reinterpret_cast<gk_tile_sum *>(histogram + OPTIONS) : p.tile_sums + index * tiles;
     auto *list = IN_SHARED ? reinterpret_cast<int *>(sums + tiles) : static_cast<int *>(p.scratch) + index * tiles;
-    if (threadIdx.x < p.eos_count) prefetch_to_l2(p.eos + threadIdx.x);
+    const gk_sampling &given = p.samplings[index], &s = facts.sampling;
+    if (threadIdx.x < given.eos_count) prefetch_to_l2(given.eos + threadIdx.x);
+    if (threadIdx.x == 0) facts.sampling = given;
     wait_previous_kernel();
     const gk_row state = p.rows[index];
-    Row<THREADS> row = {p, facts, p.logits + index * p.vocab, tiles, gk_inv_temperature(&p.sampling), sums, list};
+    Row<THREADS> row = {p, facts, p.logits + index * p.vocab, tiles, sums, list};
 
     // Before the row's state is looked at, so that the loads are in flight together.
     constexpr int IN_FLIGHT = ceil_div(1280, THREADS); // one round for 160,000 tokens
@@ -57,7 +59,11 @@ __global__ void __launch_bounds__(THREADS, THREADS < WIDE ? 2 : 1)
         }
     }
     if (state.state != GK_ROW_LIVE) return;
-    if (threadIdx.x == 0) facts = {state, gk_seen(&p, &state), gk_banned(&p, &state)};
+    if (threadIdx.x == 0) {
+        facts.state = state;
+        facts.banned = gk_banned(&s, &state);
+        facts.rescored = s.seen || s.bias.lines || facts.banned > 0;
+    }
 
     row.find_best();
     float total = 0;
@@ -66,21 +72,20 @@ __global__ void __launch_bounds__(THREADS, THREADS < WIDE ? 2 : 1)
         total += sums[tile].total * weight_at(row.nats(sums[tile].top));
     total = block_reduce(total, 0.0F, Sum{});
     if (threadIdx.x == 0) facts.whole = {row.best, total};
-    if (row.rescored()) row.rescore();
+    if (facts.rescored) row.rescore();
     if (!isfinite(total) || !isfinite(row.best)) {
         if (threadIdx.x == 0) p.rows[index].state = GK_ROW_NOT_FINITE;
         return;
     }
 
-    const int token =
-        OPTIONS && gk_truncates(&p.sampling) ? draw_truncated(row, *histogram) : draw<1>(row, 0).tokens[0];
+    const int token = OPTIONS && gk_truncates(&s) ? draw_truncated(row, *histogram) : draw<1>(row, 0).tokens[0];
     if (threadIdx.x >= WARP) return;
-    const float logprob = (row.logits[token] - facts.whole.top) * row.inv_temperature - logf(facts.whole.total);
+    const float logprob = (row.logits[token] - facts.whole.top) * s.inv_temperature - logf(facts.whole.total);
     bool is_eos = false;
 #pragma unroll 4
-    for (int e = threadIdx.x; e < p.eos_count; e += WARP) is_eos |= p.eos[e] == token;
+    for (int e = threadIdx.x; e < s.eos_count; e += WARP) is_eos |= s.eos[e] == token;
     is_eos = __any_sync(ALL_LANES, is_eos);
-    if (threadIdx.x == 0) gk_advance_row(&p, index, facts.state, {token, logprob}, is_eos);
+    if (threadIdx.x == 0) gk_advance_row(&p, &s, index, facts.state, {token, logprob}, is_eos);
 }
 
 template <bool OPTIONS, int THREADS, bool IN_SHARED = true>
@@ -107,7 +112,7 @@ gk_status sample(gk_context *ctx, const gk_sample_params *given) {
         GK_TRY(launch(ctx, sum_kernel, {"tile_sums", grid, SUM_THREADS, 0, ctx->capturing}, p));
     }
     if (tiles_of(p.vocab) > SHARED_TILES) return launch_draw<true, SMALL, false>(ctx, p);
-    if (!gk_truncates(&p.sampling) && !p.seen) return launch_draw<false, PLAIN>(ctx, p);
+    if (p.plain) return launch_draw<false, PLAIN>(ctx, p);
     return p.row_count <= ctx->processors ? launch_draw<true, WIDE>(ctx, p) : launch_draw<true, NARROW>(ctx, p);
 }
 

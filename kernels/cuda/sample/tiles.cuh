@@ -14,10 +14,11 @@ __device__ __forceinline__ float weight_at(float nats) { return exp2_approx(nats
 
 // What a block knows of its row. In shared memory, as truncation has no register to spare.
 struct RowFacts {
+    gk_sampling sampling;
     gk_row state;
-    const uint32_t *seen; // the row's own bits, or NULL
-    int banned;           // EOS tokens: all or none
-    gk_tile_sum whole;    // of all its logits
+    int banned;        // EOS tokens: all or none
+    bool rescored;     // some scores are not the logits
+    gk_tile_sum whole; // of all its logits
 };
 
 // A lane's part of a tile that LANES adjacent lanes hold. Tokens past the vocabulary are -inf.
@@ -43,26 +44,29 @@ template <int LANES> struct TileValues {
     }
 
     // From logits to scores. Bit i of a mask stands for x[i].
-    __device__ __forceinline__ void rescore(const gk_sample_params &p, const RowFacts &row) {
+    __device__ __forceinline__ void rescore(int vocab, const RowFacts &row) {
+        const gk_sampling &s = row.sampling;
         uint32_t seen = 0, banned = 0;
 #pragma unroll
         for (int i = 0; i < COUNT; i += 4) {
-            if (p.seen && token(i) < p.vocab)
-                seen |= (row.seen[(first >> 5) + i / 4 * STRIDE / 32] >> (first & 31) & 15) << i;
+            if (s.seen && token(i) < vocab)
+                seen |= (s.seen[(first >> 5) + i / 4 * STRIDE / 32] >> (first & 31) & 15) << i;
         }
 #pragma unroll 1
         for (int e = row.banned; e-- > 0;) {
-            uint32_t offset = p.eos[e] - first;
+            uint32_t offset = s.eos[e] - first;
             if (offset < GK_SUM_TILE && offset % STRIDE < 4) banned |= 1U << (offset / STRIDE * 4 + offset % STRIDE);
         }
+        const bool biased = first < vocab && gk_is_biased(&s.bias, first);
         // A lane seldom has two, so this divides once where a test for each value would make the warp divide for most.
 #pragma unroll 1
-        for (uint32_t left = seen | banned; left; left &= left - 1) {
+        for (uint32_t left = biased ? (1U << COUNT) - 1 : seen | banned; left; left &= left - 1) {
             const uint32_t bit = left & -left;
             float value = 0;
 #pragma unroll
             for (int i = 0; i < COUNT; i++) value = bit == 1U << i ? x[i] : value;
-            value = banned & bit ? -INFINITY : gk_penalized(&p.sampling, value);
+            if (biased) value += gk_bias_of(&s.bias, token(__ffs(bit) - 1));
+            value = banned & bit ? -INFINITY : seen & bit ? gk_penalized(&s, value) : value;
 #pragma unroll
             for (int i = 0; i < COUNT; i++) x[i] = bit == 1U << i ? value : x[i];
         }
@@ -90,20 +94,20 @@ template <int THREADS> struct Row {
     const RowFacts &facts;
     const float *logits;
     const int tiles;
-    const float inv_temperature;
     gk_tile_sum *sums; // [tiles]: of the logits at first, then of the scores, then of those kept
     int *list;         // [tiles]: in no fixed order, so only integers are added across it
     int listed = 0;
     float best = 0;               // score
     uint32_t cutoff = UINT32_MAX; // `sums` leaves out the tokens deeper than this
 
-    __device__ __forceinline__ bool rescored() const { return p.seen || facts.banned > 0; }
-    __device__ __forceinline__ float nats(float score) const { return (best - score) * inv_temperature; }
+    __device__ __forceinline__ float inv_temperature() const { return facts.sampling.inv_temperature; }
+    __device__ __forceinline__ float nats(float score) const { return (best - score) * inv_temperature(); }
     __device__ __forceinline__ uint32_t depth(float score) const { return gk_depth(nats(score)); }
 
     template <int LANES> __device__ __forceinline__ TileValues<LANES> scores(int tile) const {
         TileValues<LANES> values(logits, p.vocab, tile);
-        if (rescored()) values.rescore(p, facts);
+        // Read each time, or it would take a register.
+        if (*static_cast<const volatile bool *>(&facts.rescored)) values.rescore(p.vocab, facts);
         if (cutoff == UINT32_MAX) return values;
 #pragma unroll
         for (float &score : values.x) score = depth(score) > cutoff ? -INFINITY : score;
@@ -140,7 +144,7 @@ template <int THREADS> struct Row {
 
     __device__ __forceinline__ void sum_listed() {
         visit_listed([&](int tile, const TileValues<TILE_LANES> &values) {
-            gk_tile_sum sum = values.sum(inv_temperature);
+            gk_tile_sum sum = values.sum(inv_temperature());
             if (tile < tiles && threadIdx.x % TILE_LANES == 0) sums[tile] = sum;
         });
         __syncthreads();
@@ -153,17 +157,18 @@ template <int THREADS> struct Row {
         best = block_reduce(best, -INFINITY, Max{});
     }
 
-    // Sums again the tiles that hold a seen token or a banned one.
+    // Sums again the tiles that hold a biased, seen or banned token.
     __device__ __forceinline__ void rescore() {
+        const gk_sampling &s = facts.sampling;
         list_tiles([&](int tile) {
-            uint32_t touched = 0;
+            uint32_t touched = gk_is_biased(&s.bias, tile * GK_SUM_TILE);
 #pragma unroll
             for (int i = 0; i < GK_SUM_TILE / 32; i++) {
                 const int word = tile * (GK_SUM_TILE / 32) + i;
-                if (p.seen && 32 * word < p.vocab) touched |= facts.seen[word];
+                if (s.seen && 32 * word < p.vocab) touched |= s.seen[word];
             }
 #pragma unroll 1
-            for (int e = facts.banned; e-- > 0;) touched |= p.eos[e] / GK_SUM_TILE == tile;
+            for (int e = facts.banned; e-- > 0;) touched |= s.eos[e] / GK_SUM_TILE == tile;
             return touched != 0;
         });
         sum_listed();

@@ -54,7 +54,7 @@ __device__ __forceinline__ uint32_t bound_top_k(const Row<THREADS> &row, Histogr
         const uint32_t depth = row.depth(row.sums[tile].top);
         if (depth <= DEEPEST) atomicAdd(&histogram.low[depth >> SHIFT], 1U);
     }
-    const uint32_t bin = histogram.reach([&](uint64_t) { return row.p.sampling.top_k; }).bin;
+    const uint32_t bin = histogram.reach([&](uint64_t) { return row.facts.sampling.top_k; }).bin;
     return bin >= BINS - 1 ? DEEPEST : ((bin + 1) << SHIFT) - 1;
 }
 
@@ -78,7 +78,7 @@ __device__ __forceinline__ uint32_t select_depth(const Row<THREADS> &row, Histog
             }
         });
         const Reach found =
-            histogram.reach([&](uint64_t total) { return rest ? rest : gk_nucleus(&row.p.sampling, total); });
+            histogram.reach([&](uint64_t total) { return rest ? rest : gk_nucleus(&row.facts.sampling, total); });
         if (found.bin == BINS) return limit;
         prefix |= found.bin << shift;
         rest = found.needed;
@@ -126,7 +126,7 @@ __device__ __forceinline__ int first_kept(Row<THREADS> &row, const Draws<GK_PROP
     }
     __syncthreads();
 
-    const uint64_t nucleus = gk_nucleus(&row.p.sampling, proposals.total);
+    const uint64_t nucleus = gk_nucleus(&row.facts.sampling, proposals.total);
 #pragma unroll 1
     for (int i = 0; i < GK_PROPOSALS; i++) {
         const uint32_t depth = row.depth(proposals.scores[i]);
@@ -138,7 +138,7 @@ __device__ __forceinline__ int first_kept(Row<THREADS> &row, const Draws<GK_PROP
 }
 
 template <int THREADS> __device__ __forceinline__ int draw_truncated(Row<THREADS> &row, Histogram<THREADS> &histogram) {
-    const gk_sampling &s = row.p.sampling;
+    const gk_sampling &s = row.facts.sampling;
     uint32_t limit = min(gk_min_p_depth(&s), DEEPEST);
     uint64_t wanted = s.top_k;
     if (gk_proposes(&s)) {

@@ -14,7 +14,8 @@ _TRAINERS = {("trl.trainer.grpo_trainer", "GRPOTrainer"), ("trl.trainer.rloo_tra
 
 LOGPROBS, PREPARE_INPUTS, COMPUTE_LOSS = "_get_per_token_logps_and_entropies", "_prepare_inputs", "_compute_loss"
 LOGPROBS_ARGUMENTS = ("model", "input_ids", "attention_mask", "logits_to_keep", "batch_size", "compute_entropy")
-GENERATING = ("_generate", "_generate_single_turn")
+GENERATION = "_generate"  # all the turns of a batch
+GENERATING = (GENERATION, "_generate_single_turn")
 
 
 def trainer_class(trainer: Any) -> type | None:

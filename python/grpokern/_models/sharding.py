@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from _grpokern import UnsupportedError
-from grpokern._libraries.torch import FSDP1_MARK, FSDP2, all_modules, defined_in, parameter_marks
+from grpokern._libraries.torch import FSDP1_MARK, FSDP2, all_modules, defined_in, local_part, parameter_marks
 from grpokern._libraries.transformers import is_tensor_parallel
 
 _held: WeakSet[nn.Module] = WeakSet()  # FSDP2 units that an enclosing `gathered` will reshard
@@ -56,15 +56,15 @@ def is_sharded(model: nn.Module) -> bool:
 
 
 @contextmanager
-def gathered(model: nn.Module) -> Iterator[None]:
-    """Inside, the parameters of `model` are plain whole tensors.
+def gathered(model: nn.Module) -> Iterator[list[torch.Tensor]]:
+    """Inside, the parameters of `model` are plain whole tensors. Gives this rank's shards of them, if it gathered.
 
     Under FSDP2 every rank must enter, as for a forward pass. There is no communication after that, so ranks
     may then run for different numbers of steps. The model must not be called inside: its hooks would reshard it.
     """
     units = [unit for unit in sharded_units(model) if unit not in _held]
     if not units:
-        yield
+        yield []
         return
     _held.update(units)
     try:
@@ -73,11 +73,12 @@ def gathered(model: nn.Module) -> Iterator[None]:
             # A forward pass with no backward leaves some units whole, and those copies miss later updates.
             for unit in units:
                 unit.reshard()
+            shards = [local_part(parameter).detach() for parameter in model.parameters()]
             for unit in units:
                 unit.unshard()
         if any(hasattr(parameter, "placements") for parameter in model.parameters()):
             raise _refuse("tensor parallelism, or by an FSDP2 wrapper outside the module that was given")
-        yield
+        yield shards
     finally:
         for unit in units:
             _held.discard(unit)

@@ -92,6 +92,24 @@ def survey_weights(model: Description, destination: torch.device | None) -> Weig
     return _Surveyor(model, None, destination).read()
 
 
+@torch.no_grad()
+def list_weights(model: Description, dtype: torch.dtype | None) -> tuple[list[Tensor], list[object]]:
+    """All that `read_weights` would go by, with no copy: each tensor once, and everything else in a comparable form."""
+    lister = _Lister(model, dtype, None)
+    tensors: dict[Tensor, int] = {}
+    structure: list[object] = [lister.dtype, lister.device]
+    parts: list[Any] = [lister.read()]
+    for part in parts:
+        if isinstance(part, Tensor):
+            structure.append((tensors.setdefault(part, len(tensors)), part.dtype, part.shape, part.stride()))
+        elif isinstance(part, tuple):
+            structure.append(len(part))
+            parts += part
+        else:
+            structure.append(part)
+    return [tensor.detach() for tensor in tensors], structure
+
+
 def layer_dtype(model: Description) -> torch.dtype:
     """What the layers hand to the head without autocast. `model.dtype` is the embedding's, which may be wider."""
     dtype: torch.dtype = model.frame.final_norm.module.weight.dtype
@@ -230,6 +248,18 @@ class _Reader:
             raise UnsupportedError(
                 f"model: {name} is on {tensor.device} and the embedding on {self.device}: use one device"
             )
+
+
+class _Lister(_Reader):
+    """Leaves the model's own tensors in place, and a layer's adapters in place of their stack."""
+
+    def stack(self, groups: Sequence[Sequence[Split]]) -> list[Stacked]:
+        terms: Any = [[tuple(linear.adapters) for linear in group] for group in groups]
+        return [Stacked(None, adapters) for adapters in terms]
+
+    def tensor(self, tensor: Tensor, owner: Any, dtype: torch.dtype) -> Tensor:
+        self.check(tensor, owner)
+        return tensor
 
 
 class _Surveyor(_Reader):

@@ -16,7 +16,9 @@ from grpokern._base.checks import listed
 from grpokern._base.public import public
 from grpokern._models.decoder import check_positions, describe, find_decoder, inner_model
 from grpokern._models.sharding import agreed, own_method
-from grpokern._rollout import engine
+from grpokern._patch.biases import BIASES, bias_of
+from grpokern._rollout import core
+from grpokern._rollout.request import TINY, Endings, Ids, build, check_sampling, check_stops
 
 _SIGNATURE = inspect.signature(GenerationMixin.generate)
 _TAKEN = {"self", "inputs", "generation_config", "synced_gpus"}  # ranks never wait for each other in a rollout
@@ -26,6 +28,7 @@ _RULES = {
     *("RepetitionPenaltyLogitsProcessor", "MinLengthLogitsProcessor", "MinNewTokensLengthLogitsProcessor"),
     *("TemperatureLogitsWarper", "TopKLogitsWarper", "TopPLogitsWarper", "MinPLogitsWarper", "LogitNormalization"),
     *("MaxLengthCriteria", "EosTokenCriteria"),
+    *BIASES,
 }
 
 
@@ -133,6 +136,7 @@ def _probe(
     **model_kwargs: Any,
 ) -> int:
     _check_resolved(generation_config, [*logits_processor, *stopping_criteria], model_kwargs)
+    bias_of(logits_processor, model.config.vocab_size, listed(generation_config.eos_token_id))
     return generation_config.max_new_tokens or 0
 
 
@@ -160,7 +164,7 @@ def _hand_over(
         raise UnsupportedError(f"the engine has no cache_implementation '{setting('cache_implementation')}'")
     stops, tokenizer = [], options.get("tokenizer")
     if setting("stop_strings") is not None and tokenizer is not None:  # without one, HF says what is wrong
-        stops = engine.check_stops(setting("stop_strings"))
+        stops = check_stops(setting("stop_strings"))
         kwargs = kwargs | {"stop_strings": None}
     return type(model).generate(model, *args, **kwargs | {"custom_generate": partial(decode, stops, tokenizer)})
 
@@ -186,28 +190,28 @@ def _decode(
     if stops and not eos and len(input_ids) > 1:
         raise UnsupportedError("with stop_strings and no EOS, HF goes on past the stop")
 
+    bias = bias_of(logits_processor, model.config.vocab_size, eos)
     sampled, longest = config.do_sample, config.max_length - width
     with agreed(model):
         penalised = any(map(_penalises_padding, logits_processor))
-        rows = _unpad(input_ids, model_kwargs.get("attention_mask"), model.config, penalised)
-        check_positions(describe(model), max(len(row.ids) for row in rows) + longest - 1)
-    sampling = engine.check_sampling(
+        rows, paddings = _unpad(input_ids, model_kwargs.get("attention_mask"), model.config, penalised)
+        check_positions(describe(model), max(map(len, rows)) + longest - 1)
+    sampling = check_sampling(
+        len(rows),
         seed=_draw_seed(model.device) if sampled else 0,
         temperature=_given(config.temperature, 1.0) if sampled else 0.0,
         top_k=_given(config.top_k, 0) if sampled else 0,
-        top_p=min(max(_given(config.top_p, 1.0), engine.TINY), 1.0) if sampled else 1.0,
+        top_p=min(max(_given(config.top_p, 1.0), TINY), 1.0) if sampled else 1.0,
         min_p=_given(config.min_p, 0.0) if sampled else 0.0,
         repetition_penalty=_given(config.repetition_penalty, 1.0),
         min_new_tokens=min(max(_given(config.min_length, 0) - width, _given(config.min_new_tokens, 0), 0), longest),
         max_new_tokens=longest,
     )
     dtype = torch.get_autocast_dtype("cuda") if model.device.type == "cuda" and torch.is_autocast_enabled() else None
-    samples, _ = engine.run(model, rows, sampling, engine.Endings(eos, stops, tokenizer), dtype)
+    drawn = core.run(model, build(rows, 1, sampling, Endings(eos, stops, tokenizer), bias, paddings), dtype)
 
     pad = int(_given(config.pad_token_id, eos[0] if eos else 0))
-    new = np.full((len(rows), max(len(sample.draws) for sample in samples)), pad, np.int64)
-    for row, sample in zip(new, samples, strict=True):
-        row[: len(sample.draws)] = sample.draws["token"]
+    new = np.where(drawn.mask, drawn.tokens.astype(np.int64), pad)
     sequences: Any = torch.cat([input_ids, torch.from_numpy(new).to(input_ids.device)], 1)
     return GenerateDecoderOnlyOutput(sequences=sequences) if config.return_dict_in_generate else sequences
 
@@ -243,7 +247,10 @@ def _penalises_padding(rule: Any) -> bool:
     return type(rule).__name__ == "RepetitionPenaltyLogitsProcessor" and rule.prompt_ignore_length is None
 
 
-def _unpad(input_ids: torch.Tensor, mask: torch.Tensor | None, config: Any, penalised: bool) -> list[engine.Prompt]:
+def _unpad(
+    input_ids: torch.Tensor, mask: torch.Tensor | None, config: Any, penalised: bool
+) -> tuple[list[Ids], list[Ids] | None]:
+    """Each row's ids, and if `penalised`, those of its padding."""
     ids = input_ids.cpu().numpy()
     kept = np.ones(ids.shape, bool) if mask is None else mask.bool().cpu().numpy()
     if not ids.size or kept.shape != ids.shape:
@@ -255,7 +262,5 @@ def _unpad(input_ids: torch.Tensor, mask: torch.Tensor | None, config: Any, pena
     outside = ids[(ids < 0) | (ids >= config.vocab_size)]
     if outside.size:
         raise ValueError(f"input_ids has the token id {outside[0]}, outside the vocabulary of {config.vocab_size}")
-    return [
-        engine.Prompt(tuple(row[keep].tolist()), tuple(np.unique(row[~keep]).tolist()) if penalised else ())
-        for row, keep in zip(ids, kept, strict=True)
-    ]
+    pairs = list(zip(ids.astype(np.int32), kept, strict=True))
+    return [row[keep] for row, keep in pairs], [np.unique(row[~keep]) for row, keep in pairs] if penalised else None

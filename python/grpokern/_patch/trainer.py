@@ -7,6 +7,7 @@ import inspect
 import sys
 import warnings
 from dataclasses import dataclass, field
+from functools import wraps
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from grpokern._patch.forecast import calls_generate, how_layers_run, why_no_roll
 from grpokern._patch.generate import PatchedGenerate, patch_model, reason_kind, unpatch_model
 from grpokern._patch.trl_groups import Grouper, why_rows_must_stay
 from grpokern._patch.trl_score import Scorer
+from grpokern._rollout.core import keeping
 
 _RECORD = "_grpokern_patch"
 _ROLLOUTS, _PASSES = "the rollouts", "the log-prob passes"
@@ -129,6 +131,18 @@ def _patch_generate(trainer: Any, patch: _Patch) -> PatchedGenerate:
     return hook
 
 
+def _keep_cache_between_turns(trainer: Any, patch: _Patch) -> None:
+    """TRL's tool loop calls `generate` for each turn, with the whole history."""
+    stock = getattr(trainer, trl.GENERATION)
+
+    @wraps(stock)
+    def generation(*args: Any, **kwargs: Any) -> Any:
+        with keeping(trainer.model):
+            return stock(*args, **kwargs)
+
+    patch.swap(trainer, trl.GENERATION, generation)
+
+
 def _patch_trl(trainer: Any, base: type, patch: _Patch) -> list[str]:
     # Whatever can raise comes before the first change.
     no_rollouts, no_logprobs = _why_not_rollouts(trainer, base), _why_not_logprobs(trainer, base)
@@ -142,6 +156,9 @@ def _patch_trl(trainer: Any, base: type, patch: _Patch) -> list[str]:
     )
     _patch_generate(trainer, patch)
     news = [] if no_rollouts or refused_rollouts else ["rollouts run on the engine"]
+    if getattr(trainer, "tools", None) and hasattr(base, trl.GENERATION):
+        _keep_cache_between_turns(trainer, patch)
+        news += ["the turns of a generation share its cache"] if news else []
     if no_logprobs:
         return news
     patch.swap(trainer, trl.LOGPROBS, Scorer(trainer, lambda error: patch.leave_stock(_PASSES, error)))

@@ -16,7 +16,7 @@ from grpokern._models.weights import read_weights, survey_weights
 from grpokern._perf.costs import Cost, step_costs
 from grpokern._perf.device import Ceilings, energy_of, measure_ceilings, seconds_of
 from grpokern._perf.trace import Launch, busy_seconds, charges, replays, trace
-from grpokern._rollout import engine
+from grpokern._rollout import core
 from grpokern._rollout.generate import generate
 
 
@@ -177,11 +177,11 @@ def trace_gpu(rollout: Callable[[], object], device: torch.device, new_tokens: i
 @contextmanager
 def _listening() -> Iterator[list[_Heard]]:
     heard: list[_Heard] = []
-    token = engine.observer.set(lambda *event: heard.append(_Heard(time.perf_counter(), *event)))
+    token = core.observer.set(lambda *event: heard.append(_Heard(time.perf_counter(), *event)))
     try:
         yield heard
     finally:
-        engine.observer.reset(token)
+        core.observer.reset(token)
 
 
 def _first_step(heard: list[_Heard]) -> tuple[Counter[str], list[Launch]]:

@@ -2,11 +2,13 @@
 
 import warnings
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cache
 from statistics import median
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -15,7 +17,8 @@ from grpokern._base.device import queue_on
 from grpokern._models.decoder import describe
 from grpokern._models.weights import Matrix, Projection, Weights, read_weights
 from grpokern._perf.search import search
-from grpokern._rollout import engine
+from grpokern._rollout.core import Core
+from grpokern._rollout.request import Endings, build, check_sampling
 from grpokern._rollout.tuned import Shape, Table, Tiling, as_array
 
 CONCAT, SWIGLU, LOGITS, RESIDUAL = range(4)  # gk_linear_kind
@@ -118,6 +121,8 @@ def _search(products: list[Product], weights: Weights, rows: int) -> Table:
 
 
 def step_ms(weights: Weights, table: Table, rows: int) -> float:
-    prompts = {engine.Prompt((0,) * _CONTEXT): rows}
-    sampling = engine.check_sampling(0, 1.0, 0, 1.0, 0.0, 1.0, 0, _STEPS)
-    return engine.call(weights, as_array(table), prompts, sampling, engine.Endings([], [], None))[2] / 1e6
+    sampling = check_sampling(1, seed=0, max_new_tokens=_STEPS)
+    request = build([np.zeros(_CONTEXT, np.int32)], rows, sampling, Endings([], [], None), {})
+    with closing(Core(rows=rows)) as core:
+        core.load(weights, as_array(table))
+        return core.complete(request).step_ns / 1e6

@@ -1,4 +1,4 @@
-"""`generate`, and the calls of the C engine."""
+"""`generate` and `Engine`, and the calls of the C engine."""
 
 from grpokern._rollout.result import Rollout, Stats
 

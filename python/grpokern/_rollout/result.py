@@ -19,6 +19,7 @@ class Stats:
     steps: int
     preemptions: int
     kv_cache_bytes: int  # the arena's final size
+    cached_tokens: int = 0  # of the distinct prompts, that were found in the cache
 
 
 @public("grpokern")

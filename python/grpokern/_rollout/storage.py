@@ -8,6 +8,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -34,8 +35,9 @@ class _Hold:
 
 
 @contextmanager
-def held_in_place(model: nn.Module) -> Iterator[None]:
-    tensors = [tensor for module in all_modules(model) for tensor in own_tensors(module) if type(tensor) in _PLAIN]
+def held_in_place(model: Any) -> Iterator[None]:
+    modules = all_modules(model) if model.device.type == "cpu" else []
+    tensors = [tensor for module in modules for tensor in own_tensors(module) if type(tensor) in _PLAIN]
     holds: list[_Hold] = []
     try:
         _acquire(

@@ -23,7 +23,7 @@ class Step:
 class KVCache:
     """Keys and values for up to `tokens` tokens, in one arena whose address never changes.
 
-    Sequences take pages of 16 tokens as they grow, and forks share their prompt's pages.
+    Sequences take pages of 16 tokens as they grow, and a fork shares its ancestors' pages.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ class KVCache:
         return sequence
 
     def fork(self, prompt: Sequence) -> Sequence:
-        """A new sequence that continues `prompt`, sharing its pages."""
+        """A new sequence that continues `prompt`, sharing its pages. A fork can be forked again."""
         return self._pool.open(prompt)
 
     def extend(self, sequence: Sequence, k: torch.Tensor, v: torch.Tensor) -> None:
@@ -82,13 +82,13 @@ class KVCache:
             self._arena[:, :, :, half][:, pages, :, offsets] = x.detach().transpose(0, 1)
 
     def read(self, sequence: Sequence) -> tuple[torch.Tensor, torch.Tensor]:
-        """Copies of its keys and values, the prompt's included, shaped as `extend` takes them."""
+        """Copies of its keys and values, its ancestors' included, shaped as `extend` takes them."""
         pages, offsets = self._places(sequence, 0)
         k, v = self._arena[:, pages, :, :, offsets].permute(3, 1, 0, 2, 4)
         return k, v
 
     def length(self, sequence: Sequence) -> int:
-        """Its tokens, the prompt's included."""
+        """Its tokens, its ancestors' included."""
         return self._pool.length(sequence)
 
     def release(self, sequence: Sequence) -> None:
@@ -98,7 +98,7 @@ class KVCache:
     def step(self, sequences: Iterable[Sequence], *, q_heads: int) -> Step:
         """Lengthens each sequence by a token, for `ops.decode_attention` to fill in every layer.
 
-        Forks of one prompt should be adjacent: they then read it together.
+        Give them in depth-first order: adjacent sequences read what they share together.
         """
         device = self._arena.device
         with queue_on(device) as queue:

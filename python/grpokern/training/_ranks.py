@@ -20,7 +20,7 @@ from accelerate import PartialState
 from tqdm.auto import tqdm
 
 from grpokern._models.loading import find_device
-from grpokern._rollout import engine
+from grpokern._rollout.request import first_row
 
 T = TypeVar("T")
 
@@ -41,11 +41,11 @@ class Ranks:
     @contextmanager
     def drawing_share(self, prompts: int, n: int) -> Iterator[None]:
         """Makes `generate` on this rank's share draw the samples that it would on all the prompts."""
-        outer = engine.first_row.set(self.share(prompts).start * n)
+        outer = first_row.set(self.share(prompts).start * n)
         try:
             yield
         finally:
-            engine.first_row.reset(outer)
+            first_row.reset(outer)
 
     def gather(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result of `work`. If it fails on one rank, all raise, so that none is left waiting."""

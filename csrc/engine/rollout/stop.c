@@ -13,8 +13,7 @@ static text string_at(const gk_strings *strings, int32_t index) {
 
 /* Token 0 is the first draw; the prompt's tokens have negative numbers. */
 static text spelling_of(const gk_strings *spellings, const gk_sample *sample, int64_t token) {
-    const gk_prompt *prompt = sample->prompt;
-    return string_at(spellings, token >= 0 ? sample->draws.at[token].token : prompt->tokens[prompt->length + token]);
+    return string_at(spellings, gk_sample_token(sample, sample->prompt->length + token));
 }
 
 /* Compares backwards, from the end of `piece`, which starts the last token. */

@@ -2,14 +2,7 @@
 #ifndef GK_STOP_H
 #define GK_STOP_H
 
-#include "scheduler.h"
-
-/* String i is bytes[ends[i - 1] .. ends[i]), with ends[-1] taken as 0. Host memory. */
-typedef struct {
-    const uint8_t *bytes;
-    const int32_t *ends;
-    int32_t count;
-} gk_strings;
+#include "request.h"
 
 /* Whether a stop string ends inside the sample's last token. It may begin in earlier tokens, the
  * prompt's too. Tokens past the end of `spellings` spell nothing. */

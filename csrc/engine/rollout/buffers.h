@@ -1,9 +1,9 @@
-/* A rollout's device memory. All of it comes from the caller's allocator and goes back at the end. */
+/* The engine's device memory. All of it comes from the caller's allocator, and goes back there. */
 #ifndef GK_BUFFERS_H
 #define GK_BUFFERS_H
 
-#include "cache.h"
-#include "model.h"
+#include "engine/model.h"
+#include "tree.h"
 
 typedef struct {
     void *data;  /* aligned to 256 on a GPU */
@@ -24,7 +24,9 @@ typedef enum {
     GK_WORKSPACE,   /* activations */
     GK_ROW_STATE,   /* what the sampler keeps between steps */
     GK_PLAN,        /* a decode step's items, pages and partial results */
-    GK_CHUNK_INPUT, /* a prefill chunk's tokens, positions, slots and attention plan */
+    GK_CHUNK_INPUT, /* the indices and plan of a prefill chunk, or of a shift. No graph has its address, nor the next's
+                     */
+    GK_SEEN,        /* for each seat, the tokens that the repetition penalty applies to */
     GK_BUFFER_COUNT
 } gk_buffer_name;
 
@@ -36,10 +38,14 @@ typedef struct {
 
 static inline char *gk_memory_at(const gk_memory *memory, gk_buffer_name name) { return memory->buffers[name].data; }
 
+/* Scratch that the caller keeps, and gives back. */
+gk_status gk_memory_take(gk_context *ctx, gk_memory *memory, gk_buffer *buffer, size_t bytes);
+void gk_memory_give(gk_memory *memory, gk_buffer *buffer);
+
 /* Makes a buffer at least this large. If it has to grow, its contents are lost. */
 gk_status gk_memory_ensure(gk_context *ctx, gk_memory *memory, gk_buffer_name name, size_t bytes);
-/* Moves the cache into a larger arena. On GK_NO_MEMORY the old one is intact. */
-gk_status gk_memory_grow_arena(gk_context *ctx, gk_memory *memory, const gk_model *m, gk_cache *cache, int32_t pages);
+/* Moves the cache into a larger arena. If that fails, the old one is intact. */
+gk_status gk_memory_grow_arena(gk_context *ctx, gk_memory *memory, const gk_model *m, gk_tree *tree, int32_t pages);
 void gk_memory_release(gk_memory *memory);
 
 #endif

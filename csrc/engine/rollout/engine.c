@@ -1,0 +1,150 @@
+#include "engine.h"
+
+#include "prefill.h"
+#include "shift.h"
+#include "stop.h"
+
+#include <string.h>
+#include <time.h>
+
+enum { STREAMED_ROWS = 256 }; /* below this a step costs its weights' bytes, not its arithmetic */
+
+gk_status gk_engine_load(gk_context *ctx, gk_engine *e, const gk_model *m) {
+    const gk_model *old = &e->model;
+    GK_TRY(ctx->backend->supports(ctx, m->dtype, m->head_dim));
+    if (old->layers && (m->layer_count != old->layer_count || m->vocab != old->vocab || m->kv_heads != old->kv_heads ||
+                        m->head_dim != old->head_dim || m->dtype != old->dtype || m->logit_scale != old->logit_scale)) {
+        return gk_fail(ctx, GK_INVALID, "model: it is not the one that the engine's cache was made for");
+    }
+    GK_TRY(gk_scheduler_init(ctx, &e->scheduler, (int32_t)gk_min(e->most_rows, ctx->backend->max_rows)));
+    e->model = *m;
+    e->decoder.model = &e->model, e->decoder.memory = &e->memory;
+    e->memory.moves++;
+    return GK_OK;
+}
+
+gk_status gk_engine_submit(gk_context *ctx, gk_engine *e, gk_request *request) {
+    gk_sample *first = NULL;
+    gk_status status = gk_request_prepare(ctx, request, &e->model, &e->memory);
+    if (status == GK_OK) status = gk_request_order(ctx, request, &first);
+    if (status != GK_OK) {
+        gk_memory_give(&e->memory, &request->tables);
+        return status;
+    }
+    const bool idle = e->scheduler.unfinished == 0;
+    gk_scheduler_add(&e->scheduler, first);
+    if (idle) gk_sizing_begin(&e->sizing, &e->model, &e->scheduler);
+    return GK_OK;
+}
+
+void gk_engine_cancel(gk_engine *e, gk_request *request) {
+    if (request->ended) return;
+    if (request->stats.finished < request->sample_count) gk_scheduler_drop(&e->scheduler, request);
+    gk_memory_give(&e->memory, &request->tables);
+    request->stats.cache_bytes = (int64_t)e->memory.buffers[GK_ARENA].bytes;
+    request->ended = true;
+    e->ended++;
+}
+
+static void blame(const gk_context *ctx, gk_request *request, gk_status status) {
+    if (request->status != GK_OK) return;
+    request->status = status;
+    memcpy(request->error, ctx->error, sizeof request->error);
+}
+
+static int32_t burst_length(const gk_context *ctx, const gk_engine *e) {
+    if (!ctx->backend->graph_begin) return 1; /* ops run in the call, so a look costs nothing */
+    const int64_t rows = gk_min(e->scheduler.max_rows, e->scheduler.unfinished);
+    double step_flops = gk_flops_per_token(&e->model) * (double)gk_max(rows, STREAMED_ROWS);
+    return step_flops * GK_BURST <= GK_FLOPS_PER_LOOK ? GK_BURST : (int32_t)(GK_FLOPS_PER_LOOK / step_flops) + 1;
+}
+
+/* Leaves a batch that is ready for `*steps` steps, and that nothing but the device can then fail to collect. */
+static gk_status get_ready(gk_context *ctx, gk_engine *e, int32_t *steps, gk_request **blamed) {
+    gk_scheduler *s = &e->scheduler;
+    GK_TRY(gk_decoder_prepare(ctx, &e->decoder, s->max_rows)); /* first, since the cache may take all that is left */
+    GK_TRY(gk_sizing_update(ctx, &e->sizing, &e->model, &e->memory, s, *steps));
+    GK_TRY(gk_scheduler_fill(ctx, s, steps, blamed));
+    for (int64_t i = 0; i < s->running.count; i++) {
+        gk_sample *sample = s->running.at[i];
+        GK_RESERVE(ctx, sample->draws, sample->draws.count + *steps);
+        if (!sample->ready) GK_TRY(gk_decoder_seat(ctx, &e->decoder, s, sample));
+    }
+    GK_TRY(gk_prefill(ctx, &e->model, &e->memory, s, blamed));
+    return gk_decoder_prepare(ctx, &e->decoder, s->max_rows); /* prefill may have had to settle for less */
+}
+
+static gk_status timed_burst(gk_context *ctx, gk_engine *e, int32_t steps) {
+    const gk_scheduler *s = &e->scheduler;
+    struct timespec start, end;
+    (void)timespec_get(&start, TIME_UTC);
+    GK_TRY(gk_decoder_burst(ctx, &e->decoder, s, steps));
+    (void)timespec_get(&end, TIME_UTC);
+    int64_t ns = ((end.tv_sec - start.tv_sec) * INT64_C(1000000000) + end.tv_nsec - start.tv_nsec) / steps;
+    for (int64_t i = 0; i < s->running.count; i++) {
+        if (i > 0 && s->running.at[i]->request == s->running.at[i - 1]->request) continue;
+        gk_rollout_stats *stats = &s->running.at[i]->request->stats;
+        if (stats->steps == 0 || ns < stats->step_ns) stats->step_ns = ns;
+        stats->steps += steps;
+    }
+    return GK_OK;
+}
+
+static void collect(gk_context *ctx, const gk_model *m, gk_sample *sample, const gk_row *row, const gk_draw *ring) {
+    gk_request *request = sample->request;
+    while (sample->draws.count < row->own && sample->state == GK_ROW_LIVE) {
+        const gk_draw draw = ring[sample->draws.count % GK_BURST];
+        sample->draws.at[sample->draws.count++] = draw;
+        request->stats.tokens++;
+        if (gk_stop_reached(&request->stops, &request->spellings, sample)) sample->state = GK_ROW_EOS;
+    }
+    sample->own.length = (int32_t)sample->draws.count;
+    if (sample->state == GK_ROW_LIVE) sample->state = (gk_row_state)row->state;
+    if (sample->state == GK_ROW_NOT_FINITE) {
+        blame(ctx, request,
+              gk_fail(ctx, GK_NOT_FINITE,
+                      "model: the logits for new token %d are not finite, or leave no token to draw. The weights hold "
+                      "NaN or inf%s%s",
+                      row->own, m->dtype == GK_F16 ? ", or float16 overflowed: try bfloat16" : "",
+                      request->bias_count > 0 ? ", or logit_bias bans every token" : ""));
+    } else if (sample->state != GK_ROW_LIVE) {
+        request->stats.finished++;
+        request->stats.unused += sample->max_new_tokens - sample->draws.count;
+    }
+}
+
+static gk_status after_burst(gk_context *ctx, gk_engine *e) {
+    const gk_decoder *d = &e->decoder;
+    for (int64_t i = 0; i < d->riders.count; i++)
+        collect(ctx, &e->model, d->riders.at[i].sample, &d->batch.rows.at[i], d->draws.at + i * GK_BURST);
+    const gk_status shifted = e->sizing.keeps ? gk_shift_ended(ctx, &e->model, &e->memory, &e->scheduler) : GK_OK;
+    gk_scheduler_retire(&e->scheduler, e->sizing.keeps && shifted == GK_OK);
+    for (int64_t i = 0; i < d->riders.count; i++) {
+        gk_request *request = d->riders.at[i].sample->request;
+        if (request->status != GK_OK || request->stats.finished == request->sample_count) gk_engine_cancel(e, request);
+    }
+    if (shifted != GK_OK && shifted != GK_NO_MEMORY) return shifted; /* without memory, the keys are only not kept */
+    /* The next request may come on another stream. */
+    return e->sizing.keeps && e->scheduler.unfinished == 0 ? ctx->backend->wait(ctx) : GK_OK;
+}
+
+gk_status gk_engine_turn(gk_context *ctx, gk_engine *e) {
+    const gk_scheduler *s = &e->scheduler;
+    gk_request *blamed = NULL;
+    int32_t steps = burst_length(ctx, e);
+    gk_status status = get_ready(ctx, e, &steps, &blamed);
+    if (status == GK_OK) status = timed_burst(ctx, e, steps);
+    if (status == GK_OK) return after_burst(ctx, e);
+    if (status != GK_NO_MEMORY) return status;
+    /* The earlier requests had what they needed before the latest came. */
+    if (!blamed) blamed = (s->running.count > 0 ? s->running.at[s->running.count - 1] : s->first)->request;
+    blame(ctx, blamed, status);
+    gk_engine_cancel(e, blamed);
+    return GK_OK;
+}
+
+void gk_engine_destroy(const gk_backend *backend, gk_engine *e) {
+    gk_decoder_destroy(backend, &e->decoder);
+    gk_scheduler_destroy(&e->scheduler);
+    gk_memory_release(&e->memory);
+}

@@ -1,0 +1,233 @@
+/* What each sample lacks is packed whole, with no padding, into chunks of about block_rows tokens. A chunk is a DualKV
+ * layout. Its first tokens are lent: copies of the stored keys that it attends to, each of them once. A sample's
+ * ancestors, lent or computed in the chunk, are a chain of lender segments.
+ *
+ * How many are lent is known only at the end. Until then a place is r + 1 for computed row r, and -r - 1 for lent row
+ * r.
+ */
+#include "prefill.h"
+
+#include "engine/segments.h"
+
+enum { MOST_LENT_BYTES = 256 << 20, MOST_HALVINGS = 12 };
+
+typedef struct {
+    gk_sample *sample;
+    int32_t tokens, lent;
+} piece;
+
+typedef struct {
+    gk_context *ctx;
+    const gk_model *model;
+    gk_memory *memory;
+    gk_tree *tree;
+    int shrunk; /* times that the budgets were halved for want of memory */
+
+    GK_ARRAY(piece) pieces;
+    GK_ARRAY(int32_t) inputs, positions, slots, lent_slots;
+    GK_ARRAY(int32_t) placed;              /* pages */
+    GK_ARRAY(gk_segment) lenders, queries; /* `start` is a place, and `parent` a lender */
+} chunk;
+
+static gk_status put(const chunk *c, size_t offset, const void *host, size_t bytes) {
+    return bytes ? c->ctx->backend->upload(c->ctx, gk_memory_at(c->memory, GK_CHUNK_INPUT) + offset, host, bytes)
+                 : GK_OK;
+}
+
+static gk_status run_planned(chunk *c, const gk_dualkv_plan *plan) {
+    gk_context *ctx = c->ctx;
+    const gk_model *m = c->model;
+    const int32_t tokens = (int32_t)c->inputs.count, lent = (int32_t)c->lent_slots.count;
+    size_t bytes = 0, column = GK_BYTES(c->inputs);
+    size_t inputs = gk_carve(&bytes, column), positions = gk_carve(&bytes, column), slots = gk_carve(&bytes, column);
+    size_t lent_slots = gk_carve(&bytes, GK_BYTES(c->lent_slots));
+    size_t plan_at = gk_carve(&bytes, plan->bytes), scratch = gk_carve(&bytes, plan->scratch_bytes);
+    GK_TRY(gk_memory_ensure(ctx, c->memory, GK_CHUNK_INPUT, bytes));
+    /* Histories grow with every turn, and each move of the workspace costs the step graphs. */
+    const int32_t lent_room = (int32_t)gk_min(gk_round_up(lent, c->shrunk ? 1 : ctx->backend->block_rows), INT32_MAX);
+    GK_TRY(gk_memory_ensure(ctx, c->memory, GK_WORKSPACE, gk_workspace_bytes(ctx, m, tokens, lent_room, false)));
+    GK_TRY(put(c, inputs, c->inputs.at, column));
+    GK_TRY(put(c, positions, c->positions.at, column));
+    GK_TRY(put(c, slots, c->slots.at, column));
+    GK_TRY(put(c, lent_slots, c->lent_slots.at, GK_BYTES(c->lent_slots)));
+    GK_TRY(put(c, plan_at, plan->data, plan->bytes));
+
+    char *device = gk_memory_at(c->memory, GK_CHUNK_INPUT);
+    gk_pass pass = {.inputs = (int32_t *)(device + inputs),
+                    .input_stride = 1,
+                    .tokens = tokens,
+                    .lent = lent,
+                    .lent_slots = (int32_t *)(device + lent_slots),
+                    .workspace = gk_memory_at(c->memory, GK_WORKSPACE),
+                    .arena = gk_memory_at(c->memory, GK_ARENA),
+                    .page_count = c->tree->cache.page_count};
+    gk_rope_store_params store = {
+        .positions = (int32_t *)(device + positions), .slots = (int32_t *)(device + slots), .tokens = tokens};
+    gk_dualkv_params attention = {.plan = device + plan_at,
+                                  .host_plan = plan->data,
+                                  .scratch = device + scratch,
+                                  .tokens = lent + tokens,
+                                  .q_heads = m->q_heads,
+                                  .kv_heads = m->kv_heads,
+                                  .head_dim = m->head_dim,
+                                  .dtype = m->dtype};
+    return gk_model_prefill(ctx, m, &pass, store, attention);
+}
+
+static gk_status run(chunk *c) {
+    const int32_t lent = (int32_t)c->lent_slots.count, lenders = (int32_t)c->lenders.count;
+    for (int64_t i = 0; i < c->queries.count; i++) GK_PUSH(c->ctx, c->lenders, c->queries.at[i]);
+    for (int64_t i = 0; i < c->lenders.count; i++) {
+        int32_t *start = &c->lenders.at[i].start;
+        *start = *start > 0 ? lent + *start - 1 : -*start - 1;
+    }
+    const gk_dualkv_shape shape = {.segments = c->lenders.at,
+                                   .segment_count = (int32_t)c->lenders.count,
+                                   .tokens = lent + (int32_t)c->inputs.count,
+                                   .q_heads = c->model->q_heads,
+                                   .kv_heads = c->model->kv_heads,
+                                   .head_dim = c->model->head_dim,
+                                   .lenders = lenders};
+    gk_dualkv_plan plan = {0};
+    GK_TRY(c->ctx->backend->dualkv_plan(c->ctx, &plan, &shape));
+    gk_status status = run_planned(c, &plan);
+    free(plan.data);
+    return status;
+}
+
+static void clear(chunk *c, bool computed) {
+    while (c->placed.count > 0) {
+        gk_node *node = &c->tree->nodes.at[c->placed.at[--c->placed.count]];
+        node->place = 0;
+        node->stored |= computed;
+    }
+    c->inputs.count = c->positions.count = c->slots.count = c->lent_slots.count = 0;
+    c->pieces.count = c->lenders.count = c->queries.count = 0;
+}
+
+static gk_status flush(chunk *c) {
+    if (c->inputs.count > 0) GK_TRY(run(c));
+    for (int64_t i = 0; i < c->pieces.count; i++) {
+        c->pieces.at[i].sample->ready = true;
+        c->pieces.at[i].sample->request->stats.prefill_tokens += c->pieces.at[i].tokens;
+    }
+    clear(c, true);
+    return GK_OK;
+}
+
+static gk_node *node_at(const chunk *c, const gk_sequence *path, int64_t page) {
+    return &c->tree->nodes.at[path->pages.at[page]];
+}
+
+static int32_t keys_before(const gk_sequence *path, int64_t page) {
+    return (int32_t)gk_min(path->length, page * GK_PAGE);
+}
+
+/* The first pages of the path, which are stored or in this chunk. */
+static int64_t known_pages(const chunk *c, const gk_sequence *path) {
+    int64_t pages = path->pages.count;
+    while (pages > 0 && !node_at(c, path, pages - 1)->stored && !node_at(c, path, pages - 1)->place) pages--;
+    return pages;
+}
+
+/* What the sample would add to the chunk. */
+static piece measure(const chunk *c, gk_sample *sample) {
+    const gk_sequence *path = sample->own.parent;
+    const int64_t known = known_pages(c, path);
+    piece p = {sample, path->length - keys_before(path, known) + sample->own.length, 0};
+    for (int64_t page = 0; p.tokens > 0 && page < known; page++) {
+        if (!node_at(c, path, page)->place) p.lent += keys_before(path, page + 1) - keys_before(path, page);
+    }
+    return p;
+}
+
+static gk_status place(chunk *c, int32_t page, int64_t at) {
+    GK_PUSH(c->ctx, c->placed, page);
+    c->tree->nodes.at[page].place = (int32_t)at;
+    return GK_OK;
+}
+
+/* Makes a chain of lenders for the first `pages` of the path, and gives its last. */
+static gk_status lend(chunk *c, const gk_sequence *path, int64_t pages, int32_t *last) {
+    for (int64_t page = 0; page < pages; page++) {
+        const int32_t first = keys_before(path, page), keys = keys_before(path, page + 1) - first;
+        if (!node_at(c, path, page)->place) {
+            GK_TRY(place(c, path->pages.at[page], -c->lent_slots.count - 1));
+            for (int32_t i = 0; i < keys; i++) GK_PUSH(c->ctx, c->lent_slots, gk_slot(path, first + i));
+        }
+        const int32_t at = node_at(c, path, page)->place;
+        gk_segment *before = page > 0 ? &c->lenders.at[*last] : NULL;
+        if (before && at == before->start + (before->start > 0 ? before->length : -before->length)) {
+            before->length += keys;
+        } else {
+            GK_PUSH(c->ctx, c->lenders, ((gk_segment){.start = at, .length = keys, .parent = *last}));
+            *last = (int32_t)c->lenders.count - 1;
+        }
+    }
+    return GK_OK;
+}
+
+static gk_status add_piece(chunk *c, piece p) {
+    GK_PUSH(c->ctx, c->pieces, p);
+    if (p.tokens == 0) return GK_OK;
+    const gk_sequence *own = &p.sample->own, *path = own->parent;
+    const int64_t known = known_pages(c, path);
+    gk_segment segment = {.start = (int32_t)c->inputs.count + 1, .length = p.tokens, .parent = -1};
+    GK_TRY(lend(c, path, known, &segment.parent));
+    GK_PUSH(c->ctx, c->queries, segment);
+    for (int32_t i = keys_before(path, known); i < path->length + own->length; i++) {
+        if (i < path->length && i % GK_PAGE == 0) GK_TRY(place(c, path->pages.at[i / GK_PAGE], c->inputs.count + 1));
+        GK_PUSH(c->ctx, c->inputs, gk_sample_token(p.sample, i));
+        GK_PUSH(c->ctx, c->positions, i);
+        GK_PUSH(c->ctx, c->slots, i < path->length ? gk_slot(path, i) : gk_slot(own, i - path->length));
+    }
+    return GK_OK;
+}
+
+static bool overflows(const chunk *c, piece p) {
+    const gk_model *m = c->model;
+    const int64_t row_bytes = (int64_t)(m->q_heads + 2 * m->kv_heads) * m->head_dim * (int64_t)gk_dtype_size(m->dtype);
+    return c->inputs.count + p.tokens > c->ctx->backend->block_rows >> c->shrunk ||
+           (c->lent_slots.count + p.lent) * row_bytes > MOST_LENT_BYTES >> c->shrunk;
+}
+
+static gk_status add_all(chunk *c, const gk_scheduler *s) {
+    for (int64_t i = 0; i < s->running.count; i++) {
+        if (s->running.at[i]->ready) continue;
+        piece p = measure(c, s->running.at[i]);
+        if (p.tokens > 0 && c->inputs.count > 0 && overflows(c, p)) {
+            GK_TRY(flush(c));
+            GK_TRY(c->ctx->backend->wait(c->ctx)); /* a long queue would hold up Ctrl-C */
+            p = measure(c, p.sample);
+        }
+        GK_TRY(add_piece(c, p));
+    }
+    return flush(c);
+}
+
+static gk_request *first_with_work(const chunk *c) {
+    for (int64_t i = 0; i < c->pieces.count; i++) {
+        if (c->pieces.at[i].tokens > 0) return c->pieces.at[i].sample->request;
+    }
+    return NULL;
+}
+
+gk_status gk_prefill(gk_context *ctx, const gk_model *m, gk_memory *memory, gk_scheduler *s, gk_request **blamed) {
+    chunk c = {.ctx = ctx, .model = m, .memory = memory, .tree = &s->tree};
+    gk_status status = add_all(&c, s);
+    while (status == GK_NO_MEMORY && c.shrunk++ < MOST_HALVINGS) {
+        clear(&c, false);
+        status = add_all(&c, s);
+    }
+    if (status == GK_NO_MEMORY) *blamed = first_with_work(&c);
+    clear(&c, false);
+    free(c.pieces.at);
+    free(c.inputs.at);
+    free(c.positions.at);
+    free(c.slots.at);
+    free(c.lent_slots.at);
+    free(c.placed.at);
+    free(c.lenders.at);
+    free(c.queries.at);
+    return status;
+}
