@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-import grpokern
 from grpokern._base.checks import MAX_NEW_TOKENS, MAX_ROWS, integer, listed
 from grpokern._base.public import public
 from grpokern._data.load import Problem, load_problems
 from grpokern._data.sources import ENVIRONMENTS
 from grpokern._models.loading import load_tokenizer
 from grpokern._models.update import compile_layers
+from grpokern._rollout.engine import Engine
 from grpokern._rollout.prompts import check_template_kwargs
 from grpokern._rollout.result import Rollout
 from grpokern.rewards._environment import Environment
@@ -159,7 +159,7 @@ class Setup:
             with (
                 timer.phase("rollout"),
                 tqdm(desc="play", total=len(rows), unit="episode", leave=False, disable=hidden, delay=2) as bar,
-                grpokern.Engine(self.model, tokenizer=self.tokenizer) as engine,
+                Engine(self.model, tokenizer=self.tokenizer) as engine,
             ):
                 generate = partial(engine.agenerate, progress=False, **sampling)
                 episodes = player.play(numbered, generate, seed, limit, bar.update)
