@@ -48,8 +48,8 @@ CASES = {
         True,
     ),
     "NEFTune": (lambda _: {"neftune_noise_alpha": 5.0}, False, False),
-    "SuppressTokens": (lambda _: {"generation_kwargs": {"suppress_tokens": [5]}}, False, True),
-    "SequenceBias": (lambda _: {"generation_kwargs": {"sequence_bias": [[[5], -2.0]]}, "kind": "RLOO"}, False, True),
+    "SuppressTokens": (lambda _: {"generation_kwargs": {"begin_suppress_tokens": [5]}}, False, True),
+    "SequenceBias": (lambda _: {"generation_kwargs": {"sequence_bias": [[[4, 5], -2.0]]}, "kind": "RLOO"}, False, True),
     "NoRepeatNGram": (lambda _: checkpoint_with(no_repeat_ngram_size=2), False, True),
     "attention dropout": (lambda _: {"model": tiny_model("llama", attention_dropout=0.1)}, True, False),
     "temperature must be at least": (lambda _: {"temperature": 0.005}, True, False),
@@ -140,10 +140,10 @@ def test_patch_copies_no_weight_and_does_not_mind_where_they_wait(tmp_path):
 
 
 def test_a_trainer_that_is_put_right_after_patch_gets_the_fast_path(tmp_path):
-    model, options = tiny_model("llama", attention_dropout=0.1), {"suppress_tokens": [5]}
+    model, options = tiny_model("llama", attention_dropout=0.1), {"begin_suppress_tokens": [5]}
     with pytest.warns(UserWarning, match="stay stock"):
         trainer = grpokern.patch(make_trainer(tmp_path, model=model, max_steps=1, generation_kwargs=options))
-    trainer.generation_config.suppress_tokens = None
+    trainer.generation_config.begin_suppress_tokens = None
     for layer in trainer.model.model.layers:
         layer.self_attn.attention_dropout = 0.0
     with recorded_rollouts() as rollouts:
@@ -160,7 +160,7 @@ def test_patching_a_model_warns_at_once_and_binds_no_later_call(reason, strict):
     elif reason == "meta device":
         model.to("meta")
     else:
-        model.generation_config.suppress_tokens, options["suppress_tokens"] = [5], None
+        model.generation_config.begin_suppress_tokens, options["begin_suppress_tokens"] = [5], None
     with pytest.warns(UserWarning, match=reason) as caught:
         grpokern.patch(grpokern.patch(model, strict=strict), strict=strict)
     assert len(own(caught)) == 1
