@@ -23,9 +23,10 @@ static gk_status add_group(gk_context *ctx, gk_batch *batch, gk_group g, const g
     for (const gk_sequence *s = parent; s; s = s->parent)
         g.depth += (int32_t)gk_pages_for(s->length), keys += s->length;
     g.pages_at = (int32_t)batch->pages.count;
-    GK_RESERVE(ctx, batch->pages, (int64_t)g.pages_at + g.depth);
-    GK_RESERVE(ctx, batch->ends, (int64_t)g.pages_at + g.depth);
-    int64_t at = batch->pages.count += g.depth;
+    int64_t at = batch->pages.count + g.depth;
+    GK_RESERVE(ctx, batch->pages, gk_max(at, 1));
+    GK_RESERVE(ctx, batch->ends, gk_max(at, 1));
+    batch->pages.count = at;
     for (const gk_sequence *s = parent; s; s = s->parent) {
         keys -= s->length;
         for (int64_t page = gk_pages_for(s->length); page > 0; page--) {
