@@ -1,10 +1,11 @@
 """Hugging Face's own ways to sample and to score: the peers of several tables."""
 
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from grpokern import Scores
 
 PASS_ROWS = 16  # in a pass of the stock update
 
@@ -26,11 +27,11 @@ def hf_logprobs(model: Any, ids: Tensor, length: int) -> Tensor:
     return logits.float().log_softmax(-1).gather(-1, ids[:, -length:, None])[..., 0]
 
 
-def stock_score(model: Any, prompts: list[list[int]], completions: list[list[int]], **_: Any) -> SimpleNamespace:
+def stock_score(model: Any, prompts: list[list[int]], completions: list[list[int]], **_: Any) -> Scores:
     """What the loop reads of `score`'s result, for prompts of one length. It computes no entropy."""
     length = max(map(len, completions))
     rows = [prompt + ids + [-1] * (length - len(ids)) for prompt, ids in zip(prompts, completions, strict=True)]
     padded = torch.tensor(rows).to(model.device)
     mask = padded[:, -length:] >= 0
     logprobs = hf_logprobs(model, padded.clamp(min=0), length) * mask
-    return SimpleNamespace(logprobs=logprobs, mask=mask, entropy=torch.zeros_like(logprobs))
+    return Scores(logprobs=logprobs, mask=mask, entropy=torch.zeros_like(logprobs))

@@ -98,6 +98,13 @@ def test_generate_gathers_fresh_weights_and_leaves_shards(results):
         assert_follows(halved, second)
 
 
+def test_a_cache_is_kept_for_a_sharded_model(results):
+    for turns in results("engines_by_hand"):
+        assert [out.stats.prefill_tokens for out in turns[:4]] == [39, 0, 39, 0]
+        for out in turns:
+            assert_follows(tiny_model("llama"), out)
+
+
 def test_mixed_precision_does_not_round_the_logprobs(results):
     out, logprobs, gradients = results("mixed_precision")[0]
     model = tiny_model("llama")

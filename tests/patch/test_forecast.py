@@ -151,7 +151,7 @@ def test_a_trainer_that_is_put_right_after_patch_gets_the_fast_path(tmp_path):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("reason", ["Dora", "meta device", "SuppressTokens"])
+@pytest.mark.parametrize("reason", ["Dora", "meta device", "SuppressTokensAtBegin"])
 def test_patching_a_model_warns_at_once_and_binds_no_later_call(reason, strict):
     model, options = tiny_model("llama"), {"max_new_tokens": 4}
     expected = model.generate(IDS, **options)

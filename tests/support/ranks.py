@@ -7,6 +7,7 @@ import warnings
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from accelerate import DistributedType, FullyShardedDataParallelPlugin
@@ -17,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import grpokern
+from grpokern._rollout import core
 from models import tiny_model
 from passes import layer_calls
 from trainers import fix_completions, make_trainer, recorded_rollouts, some_prompts, train
@@ -138,6 +140,21 @@ def rollouts_by_hand(_):
     return first, second
 
 
+def engines_by_hand(_):
+    """Ranks make different numbers of requests. A trainer's kept cache outlives the gathering of each turn."""
+    model, prompts = sharded_by_hand(), [list(range(2, 42))]
+    shards = list(model.parameters())
+    with core.keeping(model):
+        turns = [grpokern.generate(model, prompts, n=2, max_new_tokens=5) for _ in range(2)]
+    with grpokern.Engine(model) as engine:
+        turns += [engine.generate(prompts, n=2, max_new_tokens=5) for _ in range(2 + dist.get_rank())]
+        shards[-1].to_local().data[0, 0] += 1
+        with pytest.raises(RuntimeError, match="its shards have changed"):
+            engine.generate(prompts)
+    assert all(now is before for now, before in zip(model.parameters(), shards, strict=True))
+    return turns
+
+
 def mixed_precision(_):
     """Accelerate's policy, which also rounds what each unit returns."""
     model = sharded_by_hand(mp_policy=MixedPrecisionPolicy(*[torch.bfloat16] * 3))
@@ -175,7 +192,7 @@ def cases():
         yield one_rank_past_the_window, wrapper
         yield one_rollout_past_the_window, wrapper
     yield from [(checkpointed, name) for name in SAMPLED]
-    yield from [(rollouts_by_hand,), (mixed_precision,)]
+    yield from [(rollouts_by_hand,), (engines_by_hand,), (mixed_precision,)]
     yield from [(refusal, sharding) for sharding in ("FSDP1", "tensor", "tensor and FSDP2")]
 
 
