@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import grpokern
-from grpokern._rollout import core
+from grpokern._rollout import core, worker
 from models import VOCAB, assert_follows, joined, page_bytes, random_prompts, tiny_model
 
 ENDLESS = 4_000_000  # tokens. A test that waited for them would never end
@@ -21,8 +21,12 @@ def endless_model(backend):
     return tiny_model("qwen3", backend, max_position_embeddings=2 * ENDLESS)
 
 
-def endless(engine):
-    return asyncio.ensure_future(engine.agenerate([[1, 2, 3]], n=2, max_new_tokens=ENDLESS))
+async def endless(engine):
+    """A task whose request is running."""
+    task = asyncio.ensure_future(engine.agenerate([[1, 2, 3]], n=2, max_new_tokens=ENDLESS))
+    await asyncio.sleep(0)
+    await engine.agenerate([[1]], max_new_tokens=1)
+    return task
 
 
 def small_engine(model):
@@ -37,7 +41,7 @@ def test_a_request_returns_while_others_run_and_a_cancelled_one_frees_its_pages(
     model = endless_model(backend)
 
     async def main(engine):
-        first, second = endless(engine), endless(engine)
+        first, second = await endless(engine), await endless(engine)
         outs = [await engine.agenerate(random_prompts(40), n=2, max_new_tokens=9) for _ in range(2)]
         first.cancel()
         outs.append(await engine.agenerate(random_prompts(40), n=2, max_new_tokens=9))
@@ -49,6 +53,49 @@ def test_a_request_returns_while_others_run_and_a_cancelled_one_frees_its_pages(
 
     with small_engine(model) as engine:
         assert_follows(model, joined(asyncio.run(main(engine))))
+
+
+def test_cancelling_one_request_does_not_cut_anothers_prefill(backend):
+    async def main(engine):
+        running = await endless(engine)
+        long = asyncio.ensure_future(engine.agenerate(random_prompts(3000), max_new_tokens=2))
+        while len([job for job in engine._worker.jobs if job.ticket]) < 2 and not long.done():
+            await asyncio.sleep(0.001)
+        running.cancel()
+        return await long
+
+    with small_engine(endless_model(backend)) as engine:
+        assert asyncio.run(main(engine)).mask.all()
+
+
+def test_requests_that_begin_alike_read_that_together(backend):
+    model, systems, heard = tiny_model("llama", backend), random_prompts(600, 600), []
+
+    async def main(engine):
+        await asyncio.gather(*(engine.agenerate([[*systems[i % 2], i, i]], max_new_tokens=60) for i in range(8)))
+
+    token = core.observer.set(lambda op, *rest: op == "attention" and heard.append(rest[-1]))
+    with grpokern.Engine(model) as engine:
+        asyncio.run(main(engine))
+    core.observer.reset(token)
+    assert 0 < max(heard) < 3 * 600
+
+
+def test_a_forgotten_request_does_not_keep_old_weights_in_use(backend, monkeypatch):
+    monkeypatch.setattr(worker, "_CHECKS_APART", 0)
+    model, prompts = endless_model(backend), random_prompts(40)
+
+    async def main(engine):
+        forgotten = await endless(engine)
+        await engine.agenerate(prompts, max_new_tokens=1)
+        model.model.layers[0].self_attn.k_proj.weight.data.neg_()
+        out = await engine.agenerate(prompts, n=4, max_new_tokens=8)
+        with pytest.raises(RuntimeError, match="changed while this request was running"):
+            await forgotten
+        return out
+
+    with small_engine(model) as engine:
+        assert_follows(model, asyncio.run(main(engine)))
 
 
 def test_each_request_keeps_its_own_options(backend):
@@ -118,13 +165,34 @@ def test_a_failed_request_harms_no_other(backend, failure):
     assert_follows(model, joined([before, after]))
 
 
+@pytest.mark.parametrize("length", [20, 40, 50])
+def test_a_token_that_is_not_finite_spoils_no_other_request(backend, length):
+    model, clean, (start,) = (
+        tiny_model("llama", backend),
+        tiny_model("llama", backend),
+        random_prompts(length, vocab=200),
+    )
+    model.model.embed_tokens.weight.data[210] = math.nan
+    options = {"n": 4, "max_new_tokens": 9, "logit_bias": {210: -math.inf}}
+    bad, good = [[*start, 210, 2, 3]], [[*start, 1, 2]]
+
+    async def main(engine):
+        calls = [engine.agenerate(prompts, **options) for prompts in (bad, good, bad, [[7, 8, 9]])]
+        return [*await asyncio.gather(*calls, return_exceptions=True), await engine.agenerate(good, **options)]
+
+    with grpokern.Engine(model) as engine:
+        first, beside, second, apart, later = asyncio.run(main(engine))
+        assert busy_pages(engine) == 0
+    assert isinstance(first, FloatingPointError) and isinstance(second, FloatingPointError)
+    assert_follows(clean, joined([beside, apart, later]))
+
+
 def test_a_request_that_finds_no_memory_harms_no_other(backend, monkeypatch):
     model, allocate, limit = endless_model(backend), core._allocate, [math.inf]
     monkeypatch.setattr(core, "_allocate", lambda device, size: allocate(device, size) if size < limit[0] else None)
 
     async def main(engine):
-        running = endless(engine)
-        await engine.agenerate([[1]], max_new_tokens=1)
+        running = await endless(engine)
         limit[0] = 1 << 27
         with pytest.raises(MemoryError, match="scratch could not be allocated"):
             await engine.agenerate([[1] * 100_000], max_new_tokens=1)
@@ -138,8 +206,7 @@ def test_a_request_that_finds_no_memory_harms_no_other(backend, monkeypatch):
 
 def test_closing_ends_the_requests_that_run(backend):
     async def main(engine):
-        running = endless(engine)
-        await engine.agenerate([[1]], max_new_tokens=1)
+        running = await endless(engine)
         engine.close()
         await running
 
@@ -156,6 +223,13 @@ def test_ctrl_c_leaves_the_engine_usable(backend):
         assert not engine._worker.jobs
         assert_follows(model, engine.generate(random_prompts(30), n=4, max_new_tokens=8))
         assert busy_pages(engine) == 0
+
+
+def test_a_forked_process_is_refused(monkeypatch):
+    with grpokern.Engine(tiny_model("llama")) as engine, monkeypatch.context() as patch:
+        patch.setattr(os, "getpid", lambda: -1)
+        with pytest.raises(RuntimeError, match="before this process was forked"):
+            engine.generate([[1]])
 
 
 def test_it_waits_for_the_callers_stream(gpu):

@@ -4,6 +4,7 @@ import gc
 import inspect
 import random
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -151,6 +152,16 @@ def test_weights_that_only_moved_keep_the_cache(backend):
         out = engine.generate(prompts, n=4, max_new_tokens=8)
     assert out.stats.prefill_tokens == 0
     assert_follows(model, out)
+
+
+def test_unchanged_weights_are_loaded_once(backend):
+    with (
+        mock.patch.object(core, "read_weights", wraps=core.read_weights) as read,
+        grpokern.Engine(tiny_model("llama", backend).bfloat16()) as engine,  # which casts the RoPE table too
+    ):
+        for _ in range(4):
+            engine.generate([[1]], max_new_tokens=1)
+    assert read.call_count == 1
 
 
 def test_a_change_of_adapter_empties_the_cache(backend):

@@ -21,6 +21,12 @@ def test_each_prompt_has_its_own_length_and_temperature(target):
         assert_follows(model, joined([out], slice(4 * index, 4 * index + 4)), temperature or 1.0)
 
 
+def test_rows_past_one_pass_of_the_head_keep_their_own_values(backend):
+    lengths = [1 + row % 7 for row in range(300)]
+    out = grpokern.generate(tiny_model("llama", backend), [[1]] * 300, max_new_tokens=lengths)
+    assert [len(ids) for ids in out.completion_ids] == lengths
+
+
 def test_a_prompts_samples_depend_on_its_own_seed_alone():
     model, (a, b) = tiny_model("llama"), random_prompts(9, 30)
 

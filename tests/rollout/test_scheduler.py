@@ -21,4 +21,4 @@ def test_no_page_is_lost_or_owned_twice(tmp_path):
     assert result.returncode == 0, result.stderr
     words = result.stdout.split()
     counts = dict(zip(words[::2], map(int, words[1::2]), strict=True))
-    assert len(counts) == 9 and min(counts.values()) > 1000, f"a kind of move was hardly made: {counts}"
+    assert len(counts) == 10 and min(counts.values()) > 1000, f"a kind of move was hardly made: {counts}"

@@ -9,7 +9,7 @@
 enum { MOST_REQUESTS = 8, MOST_PROMPTS = 3, MOST_GROUP = 4, MOST_PAGES = 64, MOST_ROWS = 12 };
 enum { LONGEST_PROMPT = 120, LONGEST_RESPONSE = 70 };
 
-static struct { long inserts, forks, hits, grafts, evictions, preemptions, cancels, growths, refusals; } seen;
+static struct { long inserts, forks, hits, grafts, evictions, preemptions, cancels, growths, refusals, retries; } seen;
 static unsigned long seed;
 static uint64_t state;
 
@@ -70,7 +70,9 @@ static void check_pages(void) {
     for (int64_t i = 0; i < s.running.count; i++) {
         const gk_sequence *sequence = &s.running.at[i]->own, *path = sequence->parent;
         for (int64_t page = 0; page < sequence->pages.count; page++) own(owners, count, sequence->pages.at[page]);
-        if (i > 0 && path == s.running.at[i - 1]->own.parent) continue;
+        int64_t first = 0;
+        while (s.running.at[first]->own.parent != path) first++;
+        if (first < i) continue;
         for (int64_t page = 0; page < path->pages.count; page++) own(holders, count, path->pages.at[page]);
     }
     for (int32_t page = 0; page < count; page++) {
@@ -93,10 +95,9 @@ static void check_queue(void) {
     for (int64_t i = 0; i < s.free_seats.count; i++) own(seats, s.max_rows, s.free_seats.at[i]);
     for (int64_t i = 0; i < s.running.count; i++) own(seats, s.max_rows, s.running.at[i]->seat);
     for (int32_t seat = 0; seat < s.max_rows; seat++) check(seats[seat] == 1, "each seat is free or taken once");
-    const gk_request *latest = s.running.count > 0 ? s.running.at[s.running.count - 1]->request : &jobs[0].request;
-    for (const gk_sample *sample = s.first; sample; latest = sample->request, sample = sample->next, queued++) {
+    for (const gk_sample *sample = s.first; sample; sample = sample->next, queued++) {
         check(sample->state == GK_ROW_IDLE && !sample->own.pages.at, "only running samples hold pages");
-        check(sample->request >= latest && (sample->next || sample == s.last), "requests wait in order");
+        check(sample->next || sample == s.last, "the queue knows its end");
     }
     for (const job *j = jobs; j < jobs + job_count; j++)
         unfinished += j->request.ended ? 0 : j->request.sample_count - j->request.stats.finished;
@@ -225,6 +226,12 @@ static void turn(int32_t mean_length, bool keeps) {
         if (!s.running.at[i]->ready) prefill(s.running.at[i]);
     }
     for (int64_t i = 0; i < s.running.count; i++) decode(s.running.at[i], steps, mean_length);
+    for (int64_t i = 0; i < s.running.count; i++) s.running.at[i]->request->on_trial = false;
+    if (between(0, 40) == 0) { /* as after logits that are not finite */
+        s.running.at[between(0, (int32_t)s.running.count - 1)]->request->on_trial = true;
+        gk_scheduler_retry(&s);
+        seen.retries++;
+    }
     for (int64_t i = 0; keeps && i < s.running.count; i++) shift(s.running.at[i]);
     gk_scheduler_retire(&s, keeps);
 }
@@ -265,8 +272,8 @@ int main(int argc, char **argv) {
         run_random_engine();
     }
     printf("inserts %ld forks %ld hits %ld grafts %ld evictions %ld preemptions %ld cancels %ld growths %ld refusals "
-           "%ld\n",
+           "%ld retries %ld\n",
            seen.inserts, seen.forks, seen.hits, seen.grafts, seen.evictions, seen.preemptions, seen.cancels,
-           seen.growths, seen.refusals);
+           seen.growths, seen.refusals, seen.retries);
     return 0;
 }

@@ -90,7 +90,7 @@ static gk_status timed_burst(gk_context *ctx, gk_engine *e, int32_t steps) {
     return GK_OK;
 }
 
-static void collect(gk_context *ctx, const gk_model *m, gk_sample *sample, const gk_row *row, const gk_draw *ring) {
+static void collect(gk_context *ctx, const gk_engine *e, gk_sample *sample, const gk_row *row, const gk_draw *ring) {
     gk_request *request = sample->request;
     while (sample->draws.count < row->own && sample->state == GK_ROW_LIVE) {
         const gk_draw draw = ring[sample->draws.count % GK_BURST];
@@ -101,11 +101,13 @@ static void collect(gk_context *ctx, const gk_model *m, gk_sample *sample, const
     sample->own.length = (int32_t)sample->draws.count;
     if (sample->state == GK_ROW_LIVE) sample->state = (gk_row_state)row->state;
     if (sample->state == GK_ROW_NOT_FINITE) {
+        request->spoiled = true;
+        if (e->sizing.keeps && !request->on_trial) return;
         blame(ctx, request,
               gk_fail(ctx, GK_NOT_FINITE,
                       "model: the logits for new token %d are not finite, or leave no token to draw. The weights hold "
                       "NaN or inf%s%s",
-                      row->own, m->dtype == GK_F16 ? ", or float16 overflowed: try bfloat16" : "",
+                      row->own, e->model.dtype == GK_F16 ? ", or float16 overflowed: try bfloat16" : "",
                       request->bias_count > 0 ? ", or logit_bias bans every token" : ""));
     } else if (sample->state != GK_ROW_LIVE) {
         request->stats.finished++;
@@ -113,16 +115,35 @@ static void collect(gk_context *ctx, const gk_model *m, gk_sample *sample, const
     }
 }
 
+/* Prefill's attention multiplies masked values by 0, so one that is not finite can spoil the keys of earlier tokens,
+ * and of other requests. A request therefore fails only if it does so again, prefilled alone in a cache without those
+ * keys. Returns whether there are any. */
+static bool collect_all(gk_context *ctx, gk_engine *e) {
+    const gk_decoder *d = &e->decoder;
+    const gk_rider *riders = d->riders.at;
+    bool spoiled = false;
+    for (int64_t i = 0; i < d->riders.count; i++) riders[i].sample->request->spoiled = false;
+    for (int64_t i = 0; i < d->riders.count; i++)
+        collect(ctx, e, riders[i].sample, &d->batch.rows.at[i], d->draws.at + i * GK_BURST);
+    for (int64_t i = 0; i < d->riders.count; i++) {
+        gk_request *request = riders[i].sample->request;
+        request->on_trial = request->spoiled;
+        spoiled |= request->spoiled;
+    }
+    if (spoiled) gk_scheduler_retry(&e->scheduler);
+    return spoiled;
+}
+
 static gk_status after_burst(gk_context *ctx, gk_engine *e) {
     const gk_decoder *d = &e->decoder;
-    for (int64_t i = 0; i < d->riders.count; i++)
-        collect(ctx, &e->model, d->riders.at[i].sample, &d->batch.rows.at[i], d->draws.at + i * GK_BURST);
+    const bool spoiled = collect_all(ctx, e);
     const gk_status shifted = e->sizing.keeps ? gk_shift_ended(ctx, &e->model, &e->memory, &e->scheduler) : GK_OK;
     gk_scheduler_retire(&e->scheduler, e->sizing.keeps && shifted == GK_OK);
     for (int64_t i = 0; i < d->riders.count; i++) {
         gk_request *request = d->riders.at[i].sample->request;
         if (request->status != GK_OK || request->stats.finished == request->sample_count) gk_engine_cancel(e, request);
     }
+    if (spoiled) gk_tree_evict_all(&e->scheduler.tree);
     if (shifted != GK_OK && shifted != GK_NO_MEMORY) return shifted; /* without memory, the keys are only not kept */
     /* The next request may come on another stream. */
     return e->sizing.keeps && e->scheduler.unfinished == 0 ? ctx->backend->wait(ctx) : GK_OK;

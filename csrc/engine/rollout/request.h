@@ -59,6 +59,8 @@ typedef struct gk_request {
 
     gk_buffer tables; /* what `sampling` points to */
     gk_rollout_stats stats;
+    bool spoiled;  /* the last burst gave it logits that are not finite */
+    bool on_trial; /* its next burst shows whether that was its own fault */
     bool ended;
     gk_status status;
     char error[GK_ERROR_BYTES];

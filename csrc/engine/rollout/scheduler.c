@@ -40,13 +40,12 @@ static void leave(gk_scheduler *s, gk_sample *sample, int32_t kept) {
     if (--sample->prompt->running == 0) gk_tree_release(&s->tree, &sample->prompt->path);
 }
 
-static void preempt_latest(gk_scheduler *s) {
-    gk_sample *sample = s->running.at[--s->running.count];
+/* The caller takes it out of `running`. */
+static void put_back(gk_scheduler *s, gk_sample *sample) {
     if (!s->first) s->last = sample;
     sample->next = s->first;
     s->first = sample;
     sample->state = GK_ROW_IDLE;
-    sample->request->stats.preemptions++;
     leave(s, sample, 0);
 }
 
@@ -104,6 +103,11 @@ static gk_status check_fits(gk_context *ctx, const gk_scheduler *s, const gk_sam
                    (long long)sample->draws.count);
 }
 
+static bool may_join(const gk_scheduler *s, const gk_request *request) {
+    const gk_sample *latest = s->running.count > 0 ? s->running.at[s->running.count - 1] : NULL;
+    return !latest || latest->ready || latest->request == request || !(latest->request->on_trial || request->on_trial);
+}
+
 gk_status gk_scheduler_fill(gk_context *ctx, gk_scheduler *s, int32_t *steps, gk_request **blamed) {
     gk_tree *tree = &s->tree;
     const gk_sample *earliest = s->running.count > 0 ? s->running.at[0] : s->first;
@@ -119,11 +123,12 @@ gk_status gk_scheduler_fill(gk_context *ctx, gk_scheduler *s, int32_t *steps, gk
             GK_TRY(gk_tree_reserve(ctx, tree, &sample->own, length_after(sample, *steps)));
             i++;
         } else {
-            preempt_latest(s);
+            put_back(s, s->running.at[--s->running.count]);
+            s->first->request->stats.preemptions++;
         }
     }
 
-    while (s->first && s->free_seats.count > 0) {
+    while (s->first && s->free_seats.count > 0 && may_join(s, s->first->request)) {
         const gk_prompt *prompt = s->first->prompt;
         GK_TRY(check_fits(ctx, s, s->first, blamed)); /* now, since it would hold up those behind it */
         /* In a tight cache, leave each running sample a page to grow into, or we'd recompute often. */
@@ -148,9 +153,7 @@ static int32_t graft_sample(gk_tree *tree, const gk_sample *sample) {
         int32_t tokens[GK_PAGE];
         for (int32_t i = 0; i < GK_PAGE; i++)
             tokens[i] = gk_sample_token(sample, (int64_t)(full + taken) * GK_PAGE + i);
-        const int32_t page = gk_tree_adopt(tree, last, tokens, sample->own.pages.at[taken]);
-        if (page == GK_NO_PAGE) break;
-        last = page;
+        last = gk_tree_adopt(tree, last, tokens, sample->own.pages.at[taken]);
     }
     gk_tree_let_go(tree, last, anchor);
     return taken;
@@ -168,6 +171,20 @@ void gk_scheduler_retire(gk_scheduler *s, bool graft) {
         }
     }
     s->running.count = kept;
+}
+
+void gk_scheduler_retry(gk_scheduler *s) {
+    int64_t kept = s->running.count;
+    for (int64_t i = s->running.count; i-- > 0;) {
+        gk_sample *sample = s->running.at[i];
+        if (sample->request->on_trial && (sample->state == GK_ROW_LIVE || sample->state == GK_ROW_NOT_FINITE)) {
+            put_back(s, sample);
+        } else {
+            s->running.at[--kept] = sample;
+        }
+    }
+    s->running.count -= kept;
+    for (int64_t i = 0; i < s->running.count; i++) s->running.at[i] = s->running.at[kept + i];
 }
 
 void gk_scheduler_drop(gk_scheduler *s, const gk_request *request) {

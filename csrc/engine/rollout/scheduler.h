@@ -1,8 +1,8 @@
 /* Decides which samples decode next. It knows pages and lengths, and no tensors.
  *
  * Samples run in order: the earliest waiting one joins when there is room, and the latest running one is preempted when
- * there is none. So every running sample precedes every waiting one, and the samples of a prompt, and those of a
- * request, are adjacent. No decision depends on timing. */
+ * there is none. So every running sample precedes every waiting one, and unless one is retried, the samples of a
+ * prompt, and those of a request, are adjacent. No decision depends on timing. */
 #ifndef GK_SCHEDULER_H
 #define GK_SCHEDULER_H
 
@@ -45,6 +45,9 @@ static inline int32_t gk_pages_to_graft(const gk_sample *sample) {
     return ended ? (gk_tail_keys(sample) + sample->own.length) / GK_PAGE : 0;
 }
 
+/* Puts the unfinished samples of the running requests that are `on_trial` back at the head of the queue. Such a request
+ * then joins in a turn in which no other does. */
+void gk_scheduler_retry(gk_scheduler *s);
 /* Drops the running samples that are no longer live. With `graft`, the tree keeps what they computed. */
 void gk_scheduler_retire(gk_scheduler *s, bool graft);
 

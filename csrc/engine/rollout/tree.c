@@ -155,6 +155,8 @@ void gk_tree_release(gk_tree *tree, gk_sequence *path) {
     *path = (gk_sequence){0};
 }
 
+void gk_tree_evict_all(gk_tree *tree) { evict_for(tree, tree->cache.page_count); }
+
 gk_status gk_tree_reserve(gk_context *ctx, gk_tree *tree, gk_sequence *own, int64_t tokens) {
     evict_for(tree, gk_pages_missing(own, tokens));
     return gk_sequence_reserve(ctx, &tree->cache, own, tokens);
@@ -166,7 +168,6 @@ int32_t gk_tree_adopt(gk_tree *tree, int32_t parent, const int32_t tokens[GK_PAG
         add_node(tree, parent, tokens, page, true);
         return page;
     }
-    if (!tree->nodes.at[equal].stored) return GK_NO_PAGE;
     hold(tree, equal);
     gk_cache_give(&tree->cache, page);
     return equal;

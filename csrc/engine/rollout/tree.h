@@ -47,11 +47,12 @@ gk_status gk_tree_hold(gk_context *ctx, gk_tree *tree, gk_sequence *path, const 
                        int32_t *found);
 void gk_tree_release(gk_tree *tree, gk_sequence *path);
 
+void gk_tree_evict_all(gk_tree *tree);
 /* gk_sequence_reserve, evicting what it must. */
 gk_status gk_tree_reserve(gk_context *ctx, gk_tree *tree, gk_sequence *own, int64_t tokens);
 
-/* Takes an own page, full of the keys of `tokens`, below the held node `parent`. Returns a node that the caller then
- * holds: that page, or an equal one. GK_NO_PAGE, and the page is still the caller's, if the equal one isn't stored. */
+/* Takes an own page, full of the keys of `tokens`, below the held node `parent`. Every node must be stored. Returns one
+ * that the caller then holds: that page, or an equal one. */
 int32_t gk_tree_adopt(gk_tree *tree, int32_t parent, const int32_t tokens[GK_PAGE], int32_t page);
 /* Drops a hold on `page` and on its ancestors below `until`. */
 void gk_tree_let_go(gk_tree *tree, int32_t page, int32_t until);

@@ -146,7 +146,7 @@ class _Reader:
         frame, layers = self.model.frame, self.model.layers
         mixers = self.blocks([layer.attention.block for layer in layers])
         mlps = self.blocks([layer.mlp.block for layer in layers])
-        table = None if frame.rope is None else frame.rope.inv_freq.to(self.device, torch.float32)
+        table = None if frame.rope is None else self.table(frame.rope.inv_freq)
         attentions = (
             self.attention(layer.attention, block, table) for layer, block in zip(layers, mixers, strict=True)
         )
@@ -165,6 +165,9 @@ class _Reader:
         if self.staged:
             copy_each(list(self.staged.values()), [source for source, _ in self.staged])
         return weights
+
+    def table(self, inv_freq: Tensor) -> Tensor:
+        return inv_freq.to(self.device, torch.float32)
 
     def attention(self, attention: description.Attention, block: Block, table: Tensor | None) -> Attention:
         q, k, _ = block.inputs.matrices
@@ -252,6 +255,9 @@ class _Reader:
 
 class _Lister(_Reader):
     """Leaves the model's own tensors in place, and a layer's adapters in place of their stack."""
+
+    def table(self, inv_freq: Tensor) -> Tensor:
+        return inv_freq.to(self.device)
 
     def stack(self, groups: Sequence[Sequence[Split]]) -> list[Stacked]:
         terms: Any = [[tuple(linear.adapters) for linear in group] for group in groups]

@@ -44,11 +44,14 @@ class Core:
         stamp = None if self.rows else stamp_of(model, dtype)
         if stamp and self.stamp == stamp:
             return
-        if not (stamp and self.stamp and stamp.content == self.stamp.content):
+        if not (stamp and self.was_made_with(stamp)):
             self.close()
         weights = read_weights(model, dtype)
         self.load(weights, stored_table(weights.embedding.device))
         self.stamp = stamp
+
+    def was_made_with(self, stamp: Stamp) -> bool:
+        return self.stamp is not None and self.stamp.content == stamp.content
 
     def load(self, weights: Weights, tuned: NDArray[np.int32]) -> None:
         self.device = weights.embedding.device

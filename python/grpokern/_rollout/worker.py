@@ -1,6 +1,8 @@
 """The thread that runs an Engine's requests, and how they get to it and leave it."""
 
+import os
 import threading
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from contextvars import copy_context
@@ -15,10 +17,12 @@ from grpokern._models.sharding import gathered
 from grpokern._models.weights import list_weights
 from grpokern._rollout.core import Core, Report
 from grpokern._rollout.request import Drawn, Request
-from grpokern._rollout.stamp import fingerprint
+from grpokern._rollout.stamp import fingerprint, stamp_of
 from grpokern._rollout.storage import held_in_place
 
 _CLOSED = "the engine is closed"
+_CHANGED = "model: its weights or adapters changed while this request was running"
+_CHECKS_APART = 50  # times what a check of the weights takes, while requests run
 
 
 @dataclass(eq=False)
@@ -43,7 +47,8 @@ class Worker:
         self.signal = np.zeros(1, np.int32)
         self.serving = self.closed = False
         self.streams: dict[torch.device, torch.cuda.Stream] = {}
-        self.thread = ThreadPoolExecutor(1, "grpokern")
+        self.thread, self.process = ThreadPoolExecutor(1, "grpokern"), os.getpid()
+        self.next_check = 0.0
         with ExitStack() as stack:
             # Ranks make their requests at their own pace, so this is the one time that they can gather.
             self.shards = stack.enter_context(gathered(model))
@@ -53,17 +58,19 @@ class Worker:
             self.resharding = stack.pop_all()
 
     def submit(self, request: Request, report: Report | None) -> Job:
+        if os.getpid() != self.process:
+            raise RuntimeError("the engine was opened before this process was forked: open another here")
         device = self.decoder.device
         job = Job(request, report, torch.cuda.current_stream(device) if device.type == "cuda" else None)
         job.outcome.set_running_or_notify_cancel()  # only `drop` can end it
         with self.lock:
             if self.closed:
                 raise RuntimeError(_CLOSED)
-            self.arrivals.append(job)
-            self.signal[0] = max(self.signal[0], _grpokern.RETURN_SOON)
             if not self.serving:
                 self.thread.submit(copy_context().run, self._serve)
                 self.serving = True
+            self.arrivals.append(job)
+            self.signal[0] = max(self.signal[0], _grpokern.RETURN_SOON)
         return job
 
     def drop(self, job: Job, reason: str = "the request was cancelled") -> None:
@@ -104,9 +111,8 @@ class Worker:
         for job in [job for job in self.jobs if job.dropped]:
             self._end(job, RuntimeError(job.dropped))
         new = [job for job in self.jobs if job.ticket is None]
-        if new and len(new) == len(self.jobs):
-            busy.close()
-            self._wake(busy, new)
+        if new:
+            self._check_weights(busy, new)
         for job in new:
             try:
                 check_positions(self.described, job.request.positions)
@@ -118,8 +124,20 @@ class Worker:
             for job in [job for job in self.jobs if job.ticket in ended]:
                 self._end(job, ended[job.ticket or 0])
 
+    def _check_weights(self, busy: ExitStack, new: list[Job]) -> None:
+        """Always if the engine is idle. Otherwise now and then, in case the caller has forgotten a request."""
+        started, running = time.monotonic(), [job for job in self.jobs if job.ticket is not None]
+        if running and started < self.next_check:
+            return
+        if running and not self.core.was_made_with(stamp_of(describe(self.model), self.dtype)):
+            while running:
+                self._end(running.pop(), RuntimeError(_CHANGED))
+        if not running:
+            busy.close()
+            self._wake(busy, new)
+        self.next_check = started + _CHECKS_APART * (time.monotonic() - started)
+
     def _wake(self, busy: ExitStack, jobs: list[Job]) -> None:
-        """The engine was idle, so the weights may have changed."""
         for theirs in {job.stream for job in jobs if job.stream}:
             # Always the same one, since torch reuses freed memory in the order of the stream that allocated it.
             ours = self.streams.setdefault(theirs.device, theirs)
