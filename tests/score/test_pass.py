@@ -177,12 +177,12 @@ def test_dropouts_gradient_is_that_of_its_own_loss(checkpointing):
     model, rows = with_lora(checkpointed(model) if checkpointing else model, lora_dropout=0.4).train(), ragged()
     for name, gradient in seeded_gradients(model, rows).items():
         parameter, losses = model.get_parameter(name).data, []
-        for step in (0.02, -0.04, 0.02):
+        for step in (0.005, -0.01, 0.005):
             parameter += step * gradient / gradient.norm()
             torch.manual_seed(1)
             with torch.no_grad():
                 losses.append(loss_of([x.double() for x in ours(model, *rows)]))
-        assert (losses[0] - losses[1]) / 0.04 == pytest.approx(gradient.norm().item(), rel=0.02), name
+        assert (losses[0] - losses[1]) / 0.01 == pytest.approx(gradient.norm().item(), rel=0.005), name
 
 
 def test_dropout_drops_its_share_anew_for_each_call_and_adapter(target):
