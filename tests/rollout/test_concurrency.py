@@ -44,6 +44,7 @@ def test_a_request_returns_while_others_run_and_a_cancelled_one_frees_its_pages(
         first, second = await endless(engine), await endless(engine)
         outs = [await engine.agenerate(random_prompts(40), n=2, max_new_tokens=9) for _ in range(2)]
         first.cancel()
+        await asyncio.wait([first])
         outs.append(await engine.agenerate(random_prompts(40), n=2, max_new_tokens=9))
         assert first.cancelled() and not second.done() and busy_pages(engine) > 0
         with pytest.raises(TimeoutError):

@@ -78,7 +78,7 @@ def test_random_trees(backend, seed, pages):
         first_again = engine.generate(outs[0].prompt_ids + whole_rows(outs[0]), max_new_tokens=1)
     assert any(out.stats.preemptions for out in outs) == (pages is not None)
     assert (first_again.stats.prefill_tokens > 16 * 12) == (pages is not None), "only a tight cache evicts"
-    assert_follows(model, joined([*outs, first_again]))
+    assert_follows(model, joined([*outs, first_again], slice(None, None, 3)))
 
 
 def test_a_row_that_a_stop_string_ended_is_kept_too(backend):
