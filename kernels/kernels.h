@@ -215,7 +215,7 @@ typedef struct {
 /* Prefill: copies keys and values from the cache to k and v. Of `heads` it reads neither q nor what rotates. */
 typedef struct {
     gk_heads heads;
-    const int32_t *slots; /* [tokens] */
+    const int32_t *slots; /* [tokens], or -1 to copy nothing */
     int32_t tokens;
 } gk_gather_params;
 
@@ -254,6 +254,7 @@ typedef struct {
     int32_t row, rows; /* rows * q_heads / kv_heads <= GK_TILE_QUERIES; 0 rows marks padding */
     int32_t part;      /* which of each row's parts this is */
     int32_t shared_at, shared_keys;
+    int32_t shared_first; /* the position of the first shared key. Own key j is at the row's `shared` + j */
     int32_t own_at, own_begin, own_end; /* own_begin is a multiple of GK_PAGE, and starts pages[own_at] */
 } gk_attention_item;
 
@@ -269,6 +270,7 @@ typedef struct {
     float *partials;   /* [parts, q_heads, head_dim + GK_PARTIAL_TAIL] */
     uint32_t *tickets; /* [row_count, kv_heads]: zero before and after */
     int32_t row_count, item_count;
+    int32_t window; /* unless 0, a row sees only this many keys, its new one included. Pages behind them are not read */
     float scale;
 } gk_decode_attention_params;
 
@@ -325,6 +327,7 @@ typedef struct {
     int32_t start, length; /* in tokens */
     int32_t parent;        /* a lower index, or -1 */
     int32_t subtree_end;   /* one past the last token of the segment and its descendants */
+    int32_t position;      /* of its first token: how many its ancestors have */
 } gk_segment;
 
 typedef struct {
@@ -335,6 +338,9 @@ typedef struct {
     /* Forward only: the first `lenders` segments have keys and no queries, and may overlap any other. The order is then
      * free, if each segment's tokens come after its ancestors'. */
     int32_t lenders;
+    /* Unless 0, a query sees only the keys that are less than this many positions before it. Forward reads no key that
+     * all the queries of a segment are past. */
+    int32_t window;
 } gk_dualkv_shape;
 
 /* A back end's schedule for one shape. `data` is host memory without pointers, which the caller

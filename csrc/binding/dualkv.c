@@ -6,7 +6,7 @@
 typedef struct {
     PyObject ob_base;
     gk_segment *segments;
-    int32_t count, tokens;
+    int32_t count, tokens, window;
 } segments_object;
 
 static int32_t int_at(gk_call *call, PyObject *list, const char *name, Py_ssize_t index) {
@@ -26,7 +26,9 @@ static int32_t int_at(gk_call *call, PyObject *list, const char *name, Py_ssize_
 
 static PyObject *segments_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     PyObject *lengths, *parents;
-    if (!PyArg_ParseTuple(args, "OO:Segments", &lengths, &parents)) return NULL;
+    int window = 0;
+    if (!PyArg_ParseTuple(args, "OO|i:Segments", &lengths, &parents, &window)) return NULL;
+    if (window < 0) return PyErr_Format(PyExc_ValueError, "window is %d: it can't be negative", window);
     Py_ssize_t count = PySequence_Size(lengths), parent_count = count < 0 ? -1 : PySequence_Size(parents);
     if (parent_count < 0) return NULL;
     if (count != parent_count || count > GK_MAX_TOKENS) {
@@ -44,6 +46,7 @@ static PyObject *segments_new(PyTypeObject *type, PyObject *args, PyObject *Py_U
         self->segments[s].parent = int_at(&call, parents, "parents", s);
     }
     if (!call.failed) gk_call_check(&call, gk_segments_link(&call.ctx, self->segments, self->count, &self->tokens));
+    if (!call.failed) self->window = gk_window_in_effect(self->segments, self->count, window);
     return gk_call_end(&call, (PyObject *)self);
 }
 
@@ -92,7 +95,8 @@ static PyObject *plan_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
                              .kv_heads = (int32_t)keys.shape[1],
                              .head_dim = (int32_t)queries.shape[2],
                              .backward = backward,
-                             .deterministic = deterministic};
+                             .deterministic = deterministic,
+                             .window = layout->window};
     if (gk_call_open(&call, queue)) gk_check_heads(&call, shape.q_heads, shape.kv_heads, shape.head_dim);
     if (shape.tokens > 0) GK_RUN(&call, call.ctx.backend->dualkv_plan(&call.ctx, &self->plan, &shape));
     self->shape = shape;
@@ -218,7 +222,7 @@ static PyObject *plan_scratch_bytes(PyObject *self, void *Py_UNUSED(closure)) {
 
 static PyGetSetDef segments_properties[] = {{.name = "tokens", .get = segments_tokens}, {0}};
 static PyType_Slot segments_slots[] = {
-    {Py_tp_doc, "Segments(lengths, parents, /)\n--\n\nA checked DualKV layout."},
+    {Py_tp_doc, "Segments(lengths, parents, window=0, /)\n--\n\nA checked DualKV layout."},
     {Py_tp_new, segments_new},
     {Py_tp_dealloc, segments_dealloc},
     {Py_tp_getset, segments_properties},

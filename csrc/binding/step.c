@@ -130,8 +130,8 @@ static PyObject *step_attend(PyObject *object, PyObject *args) {
     gk_heads *h = &p.heads;
     PyObject *out, *q, *k, *v, *arena, *q_gain, *k_gain, *inv_freq, *queue;
     Py_ssize_t layer;
-    if (!PyArg_ParseTuple(args, "OOOOOnOOOfffO:attend", &out, &q, &k, &v, &arena, &layer, &q_gain, &k_gain, &inv_freq,
-                          &h->eps, &h->rope_scale, &p.scale, &queue)) {
+    if (!PyArg_ParseTuple(args, "OOOOOnOOOfffO|i:attend", &out, &q, &k, &v, &arena, &layer, &q_gain, &k_gain, &inv_freq,
+                          &h->eps, &h->rope_scale, &p.scale, &queue, &p.window)) {
         return NULL;
     }
     gk_call call = gk_call_begin(PyType_GetModule(Py_TYPE(object)));
@@ -145,6 +145,7 @@ static PyObject *step_attend(PyObject *object, PyObject *args) {
     }
     if (!isfinite(p.scale)) gk_call_fail(&call, PyExc_ValueError, "scale must be finite");
     if (!isfinite(h->rope_scale)) gk_call_fail(&call, PyExc_ValueError, "rope_scale must be finite");
+    if (p.window < 0) gk_call_fail(&call, PyExc_ValueError, "window can't be negative");
     if (!(h->eps >= 0)) gk_call_fail(&call, PyExc_ValueError, "eps must be 0 or more");
     h->q = heads_of(&call, &p, q, "q", h->q_heads, &h->q_stride);
     h->k = heads_of(&call, &p, k, "k", h->kv_heads, &h->k_stride);
@@ -166,7 +167,8 @@ static PyObject *step_attend(PyObject *object, PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"attend", step_attend, METH_VARARGS,
-     "attend($self, out, q, k, v, arena, layer, q_gain, k_gain, inv_freq, eps, rope_scale, scale, queue, /)\n--\n\n"
+     "attend($self, out, q, k, v, arena, layer, q_gain, k_gain, inv_freq, eps, rope_scale, scale, queue, window=0, "
+     "/)\n--\n\n"
      "Fused decode attention in one layer."},
     {0},
 };

@@ -61,22 +61,27 @@ static gk_block block_of(gk_call *call, PyObject *tuple, gk_model *m, const expe
     return block;
 }
 
+static void refuse(gk_call *call, const char *fault) {
+    const gk_module_state *state = PyModule_GetState(call->module);
+    gk_call_fail(call, state->unsupported_error, "%s%s, which is not supported", call->prefix, fault);
+}
+
 /* The first layer sets the heads, and the others must match. */
 static gk_attention attention_of(gk_call *call, PyObject *tuple, gk_model *m) {
     PyObject *block, *q_gain, *k_gain, *inv_freq;
     gk_attention a = {0};
-    int q_heads, kv_heads, head_dim;
-    if (!GK_UNPACK(call, tuple, "(OiiifOOfOf)", &block, &q_heads, &kv_heads, &head_dim, &a.scale, &q_gain, &k_gain,
-                   &a.head_eps, &inv_freq, &a.rope_scale)) {
+    int q_heads, kv_heads, head_dim, window;
+    if (!GK_UNPACK(call, tuple, "(OiiifOOfOfi)", &block, &q_heads, &kv_heads, &head_dim, &a.scale, &q_gain, &k_gain,
+                   &a.head_eps, &inv_freq, &a.rope_scale, &window)) {
         return a;
     }
     if (q_heads < 1 || kv_heads < 1 || head_dim < 2) gk_call_fail(call, PyExc_ValueError, "model: it has no heads");
     if (m->head_dim == 0) m->q_heads = q_heads, m->kv_heads = kv_heads, m->head_dim = head_dim;
-    if (q_heads != m->q_heads || kv_heads != m->kv_heads || head_dim != m->head_dim) {
-        const gk_module_state *state = PyModule_GetState(call->module);
-        gk_call_fail(call, state->unsupported_error, "%sheads are not those of layer 0, which is not supported",
-                     call->prefix);
-    }
+    if (q_heads != m->q_heads || kv_heads != m->kv_heads || head_dim != m->head_dim)
+        refuse(call, "heads are not those of layer 0");
+    a.slides = window > 0;
+    if (m->window == 0 && a.slides) m->window = window;
+    if (a.slides && window != m->window) refuse(call, "sliding window is not that of the layers before it");
     const int64_t q_width = (int64_t)q_heads * head_dim, kv_width = (int64_t)kv_heads * head_dim;
     const expected ins[] = {{"query matrix", q_width}, {"key matrix", kv_width}, {"value matrix", kv_width}, {0}};
     a.block = block_of(call, block, m, ins, "output matrix");

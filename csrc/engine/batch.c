@@ -53,7 +53,8 @@ static gk_status add_stretches(gk_context *ctx, gk_batch *batch, gk_branch *b, i
         const int32_t keys = keys_before(batch, g, end) - keys_before(batch, g, b->from);
         if (end < to && keys % GK_PAGE == 0) continue;
         GK_PUSH(ctx, batch->stretches,
-                ((gk_stretch){g->first, last->first + last->count - g->first, g->pages_at + b->from, keys}));
+                ((gk_stretch){g->first, last->first + last->count - g->first, g->pages_at + b->from, keys,
+                              keys_before(batch, g, b->from)}));
         b->from = end;
     }
     return GK_OK;
@@ -118,7 +119,8 @@ static gk_status add_shared_items(gk_context *ctx, gk_batch *batch, gk_stretch s
                             (gk_attention_item){.row = row,
                                                 .rows = (int32_t)gk_min(tile_rows, end - row),
                                                 .shared_at = s.pages_at + key / GK_PAGE,
-                                                .shared_keys = (int32_t)gk_min(piece, s.keys - key)}));
+                                                .shared_keys = (int32_t)gk_min(piece, s.keys - key),
+                                                .shared_first = s.position + key}));
         }
     }
     return GK_OK;
@@ -135,6 +137,7 @@ static gk_status add_own_items(gk_context *ctx, gk_batch *batch, int32_t row, co
                                             .rows = 1,
                                             .shared_at = prompt_at,
                                             .shared_keys = key == 0 ? prompt_keys : 0,
+                                            .shared_first = batch->rows.at[row].shared - prompt_keys,
                                             .own_at = pages_at + key / GK_PAGE,
                                             .own_begin = key,
                                             .own_end = (int32_t)gk_min(keys, key + piece)}));
@@ -149,7 +152,7 @@ gk_status gk_batch_plan(gk_context *ctx, gk_batch *batch, gk_sequence *const *se
         return gk_fail(ctx, GK_UNSUPPORTED, "more than %d query heads to a KV head are not supported", GK_TILE_QUERIES);
     }
     batch->rows.count = batch->items.count = batch->pages.count = batch->prompt_keys = batch->parts = 0;
-    batch->groups.count = batch->branches.count = batch->stretches.count = 0;
+    batch->groups.count = batch->branches.count = batch->stretches.count = batch->longest = 0;
     for (int32_t first = 0, end = 1; end <= count; end++) {
         if (end < count && sequences[end]->parent == sequences[first]->parent) continue;
         GK_TRY(add_group(ctx, batch, (gk_group){.first = first, .count = end - first}, sequences[first]->parent));
@@ -168,6 +171,7 @@ gk_status gk_batch_plan(gk_context *ctx, gk_batch *batch, gk_sequence *const *se
         const int32_t shared = keys_before(batch, g, g->depth);
         for (int32_t row = g->first; row < g->first + g->count; row++) {
             keys += unread_keys(batch, g) + own_keys(sequences[row]);
+            batch->longest = (int32_t)gk_max(batch->longest, (int64_t)shared + own_keys(sequences[row]));
             GK_PUSH(ctx, batch->rows,
                     ((gk_row){.shared = shared, .own = sequences[row]->length, .state = GK_ROW_LIVE}));
         }

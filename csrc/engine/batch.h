@@ -20,6 +20,7 @@ typedef struct {
 /* Keys that follow each other in `pages`, and that these rows all attend to. */
 typedef struct {
     int32_t first, count, pages_at, keys;
+    int32_t position; /* of the first key */
 } gk_stretch;
 
 /* Host copies of what gk_decode_attention_params points to. Starts zeroed, and may be planned again. */
@@ -28,6 +29,7 @@ typedef struct {
     GK_ARRAY(gk_attention_item) items;
     GK_ARRAY(int32_t) pages;
     int32_t parts;       /* of the rows that have more than one */
+    int32_t longest;     /* keys that a row may have while the plan holds */
     int64_t prompt_keys; /* that the items read, for each KV head */
 
     GK_ARRAY(int32_t) ends; /* for an ancestor's page in `pages`, the keys up to its end */

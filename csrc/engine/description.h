@@ -29,6 +29,7 @@ typedef struct {
     gk_values q_gain, k_gain; /* or NULL */
     const float *inv_freq;    /* or NULL, in a layer without RoPE */
     float head_eps, rope_scale, scale;
+    bool slides; /* it has the model's window */
 } gk_attention;
 
 typedef struct {
@@ -50,6 +51,7 @@ typedef struct {
     float embedding_scale, logit_scale;
     int32_t layer_count, vocab, width;
     int32_t q_heads, kv_heads, head_dim; /* of every layer: the cache has one size of page, and a step one plan */
+    int32_t window;                      /* of the layers that have one, or 0 */
     int32_t max_mlp_width, max_rank;     /* over the layers */
     gk_dtype dtype;
     const gk_tuned *tuned; /* host: what was measured to beat the default */

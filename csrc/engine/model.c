@@ -256,14 +256,16 @@ static gk_status after_attention(forward *f, int32_t index) {
 }
 
 /* Copies the lent keys and values to the rows before the chunk's own, and attends over both. */
-static gk_status attend_chunk(const forward *f, gk_heads heads, gk_dualkv_params attention) {
+static gk_status attend_chunk(const forward *f, gk_heads heads, const gk_chunk_attention *kind, float scale) {
     const gk_model *m = f->model;
+    gk_dualkv_params attention = kind->params;
+    attention.scale = scale;
     const int32_t lent = f->pass->lent;
     const int64_t q_width = (int64_t)m->q_heads * m->head_dim;
     heads.q = row_of(f, f->at.lent, 0, 0);
     heads.k = row_of(f, f->at.lent, m->q_heads, m->head_dim);
     heads.v = row_of(f, f->at.lent, m->q_heads + m->kv_heads, m->head_dim);
-    if (lent > 0) GK_TRY(f->ctx->backend->gather(f->ctx, &(gk_gather_params){heads, f->pass->lent_slots, lent}));
+    if (lent > 0) GK_TRY(f->ctx->backend->gather(f->ctx, &(gk_gather_params){heads, kind->lent_slots, lent}));
     attention.q = (gk_strided){heads.q, heads.q_stride, m->head_dim};
     attention.k = (gk_strided){heads.k, heads.k_stride, m->head_dim};
     attention.v = (gk_strided){heads.v, heads.v_stride, m->head_dim};
@@ -273,8 +275,8 @@ static gk_status attend_chunk(const forward *f, gk_heads heads, gk_dualkv_params
     return f->ctx->backend->dualkv_forward(f->ctx, &attention);
 }
 
-gk_status gk_model_prefill(gk_context *ctx, const gk_model *m, const gk_pass *pass, gk_rope_store_params store,
-                           gk_dualkv_params attention) {
+gk_status gk_model_prefill(gk_context *ctx, const gk_model *m, const gk_pass *pass, const gk_chunk *chunk) {
+    gk_rope_store_params store = chunk->store;
     forward f = {.ctx = ctx, .model = m, .pass = pass, .at = lay_out(ctx, m, pass->tokens, pass->lent, false)};
     const double layer_flops = gk_flops_per_token(m) / m->layer_count * pass->tokens;
     double queued = 0;
@@ -283,8 +285,8 @@ gk_status gk_model_prefill(gk_context *ctx, const gk_model *m, const gk_pass *pa
         GK_TRY(before_attention(&f, layer, &store.heads));
         GK_TRY(ctx->backend->rope_store(ctx, &store));
         if (layer == m->layer_count - 1) break; /* only its keys and values are needed */
-        attention.scale = m->layers[layer].attention.scale;
-        GK_TRY(attend_chunk(&f, store.heads, attention));
+        const gk_attention *attention = &m->layers[layer].attention;
+        GK_TRY(attend_chunk(&f, store.heads, attention->slides ? &chunk->sliding : &chunk->whole, attention->scale));
         GK_TRY(after_attention(&f, layer));
 
         queued += layer_flops;
@@ -300,11 +302,13 @@ gk_status gk_model_prefill(gk_context *ctx, const gk_model *m, const gk_pass *pa
 gk_status gk_model_decode(gk_context *ctx, const gk_model *m, const gk_pass *pass, gk_decode_attention_params attention,
                           gk_sample_params sample) {
     forward f = {.ctx = ctx, .model = m, .pass = pass, .at = lay_out(ctx, m, pass->tokens, 0, true), .decode = true};
+    const int32_t window = attention.window;
     attention.out = pass->workspace + f.at.attended;
     GK_TRY(norm(&f, start_of(&m->layers[0].attention.block, GK_LINEAR_CONCAT)));
     for (int32_t layer = 0; layer < m->layer_count; layer++) {
         GK_TRY(before_attention(&f, layer, &attention.heads));
         attention.scale = m->layers[layer].attention.scale;
+        attention.window = m->layers[layer].attention.slides ? window : 0;
         announce(&f, "attention");
         GK_TRY(ctx->backend->decode_attention(ctx, &attention));
         GK_TRY(after_attention(&f, layer));

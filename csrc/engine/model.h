@@ -11,24 +11,33 @@ typedef struct {
     const int32_t *inputs;
     int64_t input_stride;
     int32_t tokens;
-    int32_t lent;              /* cached tokens that a prefill chunk attends to. They come first in its layout */
-    const int32_t *lent_slots; /* [lent] */
-    char *workspace;           /* gk_workspace_bytes for these tokens */
-    char *arena;               /* [layers, page_count, page] */
+    int32_t lent;    /* cached tokens that a prefill chunk attends to. They come first in its layout */
+    char *workspace; /* gk_workspace_bytes for these tokens */
+    char *arena;     /* [layers, page_count, page] */
     int32_t page_count;
     int64_t prompt_keys;   /* that a decode step's plan reads for each KV head */
     float inv_temperature; /* of every row in a decode step, or 0 if they differ */
 } gk_pass;
+
+/* How a prefill chunk attends in one kind of layer. `params` comes with its plan, and the pass adds the tensors. */
+typedef struct {
+    gk_dualkv_params params;
+    const int32_t *lent_slots; /* [lent] */
+} gk_chunk_attention;
+
+typedef struct {
+    gk_rope_store_params store; /* likewise */
+    gk_chunk_attention whole, sliding;
+} gk_chunk;
 
 size_t gk_workspace_bytes(const gk_context *ctx, const gk_model *m, int32_t tokens, int32_t lent, bool decode);
 
 /* The arithmetic in the layers' matrices, for one token. */
 double gk_flops_per_token(const gk_model *m);
 
-/* `store` and `attention` come with their indices and plan; the pass adds the tensors. */
-gk_status gk_model_prefill(gk_context *ctx, const gk_model *m, const gk_pass *pass, gk_rope_store_params store,
-                           gk_dualkv_params attention);
-/* From each row's token to its next one. `attention` and `sample` come likewise. */
+gk_status gk_model_prefill(gk_context *ctx, const gk_model *m, const gk_pass *pass, const gk_chunk *chunk);
+/* From each row's token to its next one. `attention` and `sample` come with their indices and plan, and the first with
+ * the window of the layers that have one. */
 gk_status gk_model_decode(gk_context *ctx, const gk_model *m, const gk_pass *pass, gk_decode_attention_params attention,
                           gk_sample_params sample);
 

@@ -22,8 +22,16 @@ gk_status gk_segments_link(gk_context *ctx, gk_segment *segments, int32_t count,
             return gk_fail(ctx, GK_INVALID, "lengths add up to more than the limit of %d tokens", GK_MAX_TOKENS);
         }
         segments[s].start = end;
+        segments[s].position = parent < 0 ? 0 : segments[parent].position + segments[parent].length;
         end += segments[s].length;
     }
     *tokens = end;
     return GK_OK;
+}
+
+int32_t gk_window_in_effect(const gk_segment *segments, int32_t count, int32_t window) {
+    for (int32_t s = 0; s < count; s++) {
+        if (segments[s].position + segments[s].length > window) return window;
+    }
+    return 0;
 }

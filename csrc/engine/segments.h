@@ -12,7 +12,9 @@ typedef struct {
     size_t scratch_bytes;
 } gk_placed_plan;
 
-/* Checks each segment's `length` and `parent`, and fills in `start`, `subtree_end` and the total. */
+/* Checks each segment's `length` and `parent`, and fills in the rest and the total. */
 gk_status gk_segments_link(gk_context *ctx, gk_segment *segments, int32_t count, int32_t *tokens);
+/* 0 if no path outgrows the window, so that the faster kernels run. */
+int32_t gk_window_in_effect(const gk_segment *segments, int32_t count, int32_t window);
 
 #endif

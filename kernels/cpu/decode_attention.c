@@ -12,6 +12,7 @@ typedef struct {
     gk_attention attention;
     gk_rotation rotation;
     float lse[GK_SIDE];
+    int64_t floors[GK_SIDE], floor; /* the first position that each query sees, and the least of them */
 } decode_workspace;
 
 static float *partial_of(const gk_decode_attention_params *p, const gk_row *row, int64_t part, int64_t head) {
@@ -42,20 +43,26 @@ static void cache_new_token(const gk_simd *simd, const gk_heads *heads, int64_t 
     memcpy(gk_cached(heads, page, offset, kv_head, GK_VALUES), v, (size_t)dim * gk_dtype_size(heads->dtype));
 }
 
+/* The first key is at `position`. */
 static void attend_to_pages(const gk_worker *worker, const gk_tile *tile, const gk_decode_attention_params *p,
-                            int64_t kv_head, int64_t pages_at, int64_t keys) {
+                            int64_t kv_head, int64_t pages_at, int64_t keys, int64_t position) {
     const gk_heads *heads = &p->heads;
-    gk_attention *state = &((decode_workspace *)worker->workspace)->attention;
-    for (int64_t first = 0; first < keys && !gk_stopped(worker); first += GK_SIDE) {
+    decode_workspace *space = worker->workspace;
+    gk_attention *state = &space->attention;
+    for (int64_t first = gk_max(0, space->floor - position); first < keys && !gk_stopped(worker); first += GK_SIDE) {
         int64_t count = gk_min(GK_SIDE, keys - first);
         for (int64_t i = 0; i < count; i++) {
-            int64_t page = p->pages[pages_at + (first + i) / GK_PAGE], offset = i % GK_PAGE;
+            int64_t page = p->pages[pages_at + (first + i) / GK_PAGE], offset = (first + i) % GK_PAGE;
             const void *key = gk_cached(heads, page, offset, kv_head, GK_KEYS);
             const void *value = gk_cached(heads, page, offset, kv_head, GK_VALUES);
             tile->simd->widen(state->keys.at[i], key, heads->head_dim, heads->dtype);
             tile->simd->widen(state->values.at[i], value, heads->head_dim, heads->dtype);
         }
         gk_dot_rows(tile, &state->scores, &state->keys, count, &state->queries, p->scale);
+        for (int64_t query = 0; query < tile->held; query++) {
+            for (int64_t i = 0; i < gk_min(count, space->floors[query] - position - first); i++)
+                state->scores.at[i][query] = -INFINITY;
+        }
         gk_attention_step(tile, state, count);
     }
 }
@@ -75,24 +82,29 @@ static void attend_item(const gk_worker *worker, const void *job, int64_t task) 
     const gk_tile tile = gk_tile_of(simd, dim, rows * group);
 
     int64_t rotated_at = -1; /* a group's rows are mostly at one position */
+    space->floor = INT32_MAX;
     for (int64_t i = 0; i < rows; i++) {
         int64_t position = (int64_t)p->rows[live[i]].shared + p->rows[live[i]].own;
         if (position != rotated_at) gk_rotation_at(&space->rotation, heads, position);
         rotated_at = position;
+        const int64_t floor = p->window ? position + 1 - p->window : 0;
+        space->floor = gk_min(space->floor, floor);
         for (int64_t g = 0; g < group; g++) {
+            space->floors[i * group + g] = floor;
             const void *q = gk_at(heads->q, live[i] * heads->q_stride + (kv_head * group + g) * dim, heads->dtype);
             gk_rotate_head(simd, staged->at[i * group + g], q, heads->q_gain, heads, &space->rotation);
         }
     }
     gk_attention_begin(&tile, &space->attention, staged);
 
-    attend_to_pages(worker, &tile, p, kv_head, item->shared_at, item->shared_keys);
+    attend_to_pages(worker, &tile, p, kv_head, item->shared_at, item->shared_keys, item->shared_first);
     if (item->rows == 1) {
         int64_t own = p->rows[item->row].own, newest = own - item->own_begin;
         if (newest >= 0 && own < item->own_end)
             cache_new_token(simd, heads, item->row, kv_head, p->pages[item->own_at + newest / GK_PAGE], own % GK_PAGE,
                             &space->rotation);
-        attend_to_pages(worker, &tile, p, kv_head, item->own_at, gk_min(item->own_end, own + 1) - item->own_begin);
+        attend_to_pages(worker, &tile, p, kv_head, item->own_at, gk_min(item->own_end, own + 1) - item->own_begin,
+                        p->rows[item->row].shared + item->own_begin);
     }
 
     gk_attention_end(&tile, staged, space->lse, &space->attention);

@@ -7,7 +7,7 @@ static void gather_token(const gk_worker *worker, const void *job, int64_t token
     const gk_heads *heads = &p->heads;
     const int64_t dim = heads->head_dim, page = p->slots[token] / GK_PAGE, offset = p->slots[token] % GK_PAGE;
     const size_t bytes = (size_t)dim * gk_dtype_size(heads->dtype);
-    for (int64_t head = 0; head < heads->kv_heads; head++) {
+    for (int64_t head = 0; p->slots[token] >= 0 && head < heads->kv_heads; head++) {
         void *k = gk_at(heads->k, token * heads->k_stride + head * dim, heads->dtype);
         void *v = gk_at(heads->v, token * heads->v_stride + head * dim, heads->dtype);
         memcpy(k, gk_cached(heads, page, offset, head, GK_KEYS), bytes);

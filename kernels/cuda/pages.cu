@@ -15,6 +15,7 @@ __global__ void __launch_bounds__(THREADS) gather_kernel(const gk_gather_params 
     if (token >= p.tokens) return;
     const int within = static_cast<int>(index - token * per_token), block = within / chunks, chunk = within % chunks;
     const int slot = p.slots[token];
+    if (slot < 0) return;
     const int64_t line = (static_cast<int64_t>(slot / GK_PAGE) * 2 * h.kv_heads + block) * GK_PAGE + slot % GK_PAGE;
     uint4 *to = block % 2 ? static_cast<uint4 *>(h.v) + token * (h.v_stride / PER_CHUNK)
                           : static_cast<uint4 *>(h.k) + token * (h.k_stride / PER_CHUNK);

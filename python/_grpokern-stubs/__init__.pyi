@@ -13,7 +13,7 @@ Queue: TypeAlias = tuple[int, int]  # (CUDA stream, CPU threads)
 class Segments:
     """A checked DualKV layout."""
 
-    def __new__(cls, lengths: list[int], parents: list[int], /) -> Segments: ...
+    def __new__(cls, lengths: list[int], parents: list[int], window: int = 0, /) -> Segments: ...
     @property
     def tokens(self) -> int: ...
 
@@ -191,6 +191,7 @@ class DecodeStep:
         rope_scale: float,
         scale: float,
         queue: Queue,
+        window: int = 0,
         /,
     ) -> None: ...
 

@@ -42,7 +42,7 @@ def room_for(tree, steps):
     return length + 16 + sum(room_for(branch, steps) for branch in below)
 
 
-def check(target, q_heads, kv_heads, head_dim, groups, *, norm=False, rope=True, rope_scale=1.0, steps=1):
+def check(target, q_heads, kv_heads, head_dim, groups, *, norm=False, rope=True, rope_scale=1.0, steps=1, window=None):
     """`groups` lists trees: a row's length, or (a shared length, the trees below it)."""
 
     def rand(*shape):
@@ -79,7 +79,7 @@ def check(target, q_heads, kv_heads, head_dim, groups, *, norm=False, rope=True,
         q, k, v = packed.split([q_heads, kv_heads, kv_heads], 1)
         before = packed.clone()
         step = cache.step(sequences, q_heads=q_heads)
-        options = {"inv_freq": inv_freq, "rope_scale": rope_scale, "q_norm": q_norm, "k_norm": k_norm}
+        options = {"inv_freq": inv_freq, "rope_scale": rope_scale, "q_norm": q_norm, "k_norm": k_norm, "window": window}
         out = decode_attention(q, k, v, step, LAYER, out=q.new_full(q.shape, torch.nan), **options)
         assert torch.equal(decode_attention(q, k, v, step, LAYER, **options), out)
         assert torch.equal(packed, before)
@@ -87,12 +87,12 @@ def check(target, q_heads, kv_heads, head_dim, groups, *, norm=False, rope=True,
         positions = torch.tensor([len(past) for past in keys], device=target.device)
         new_q = rotated(q, positions, q_norm, inv_freq, rope_scale).unflatten(1, (kv_heads, -1))
         new_k = rotated(k, positions, k_norm, inv_freq, rope_scale)
-        expected = []
+        expected, seen = [], slice(-(window or 0), None)
         for row in range(len(sequences)):
             keys[row] = torch.cat([keys[row], new_k[row, None]])
             values[row] = torch.cat([values[row], v[row, None].double()])
-            weights = (torch.einsum("hgd,thd->hgt", new_q[row], keys[row]) * head_dim**-0.5).softmax(-1)
-            expected.append(torch.einsum("hgt,thd->hgd", weights, values[row]).flatten(0, 1))
+            weights = (torch.einsum("hgd,thd->hgt", new_q[row], keys[row][seen]) * head_dim**-0.5).softmax(-1)
+            expected.append(torch.einsum("hgt,thd->hgd", weights, values[row][seen]).flatten(0, 1))
         torch.testing.assert_close(out.double(), torch.stack(expected), atol=tolerance, rtol=tolerance)
 
     for row in {0, len(sequences) // 2, len(sequences) - 1}:
@@ -100,6 +100,23 @@ def check(target, q_heads, kv_heads, head_dim, groups, *, norm=False, rope=True,
         torch.testing.assert_close(stored_k[LAYER].double(), keys[row], atol=tolerance / 4, rtol=tolerance / 4)
         assert torch.equal(stored_v[LAYER].double(), values[row])
         assert stored_k[0, -steps:].isnan().all(), "another layer was written to"
+
+
+@pytest.mark.parametrize(("window", "head_dim"), [(1, 64), (16, 128), (37, 64), (600, 128)])
+def test_a_window_is_counted_along_the_path(target, window, head_dim):
+    groups = [(1100, [0, 15, 36, 590, 1300]), (21, [(300, [(5, [0, 3]), 20]), 17]), 0, 16]
+    check(target, 6, 2, head_dim, groups, steps=2, window=window)
+
+
+def test_pages_behind_a_window_are_not_read(target):
+    cache = dirty_cache(target, 1, 64, 800)
+    history = torch.ones(2, LAYERS, 400, 1, 64, dtype=target.dtype, device=target.device)
+    history[:, :, :368] = torch.nan
+    prompt = cache.add()
+    cache.extend(prompt, *history)
+    x = history[0, 0, -2:]
+    out = decode_attention(x, x, x, cache.step([cache.fork(prompt), cache.fork(prompt)], q_heads=1), LAYER, window=33)
+    torch.testing.assert_close(out, x)
 
 
 @pytest.mark.parametrize("head_dim", [64, 128])

@@ -1,5 +1,6 @@
 """DualKV attention's numbers, on every back end and path."""
 
+import pickle
 import random
 
 import pytest
@@ -55,19 +56,21 @@ LAYOUTS = {
 }
 
 
-def visibility(lengths, parents):
+def visibility(lengths, parents, window=None):
     related = torch.eye(len(lengths), dtype=torch.bool)
     for segment, parent in enumerate(parents):
         if parent >= 0:
             related[segment] |= related[parent]
     segment_of = torch.repeat_interleave(torch.tensor(lengths))
-    return related[segment_of][:, segment_of].tril()
+    seen = related[segment_of][:, segment_of].tril()
+    depths = seen.sum(1)
+    return seen & (depths[:, None] - depths < window) if window else seen
 
 
-def reference(q, k, v, d_out, lengths, parents, scale=None):
+def reference(q, k, v, d_out, lengths, parents, scale=None, window=None):
     """The four results in float64, and for each element the size of the terms that it sums."""
     scale = scale or q.shape[2] ** -0.5
-    hidden = ~visibility(lengths, parents).to(q.device)
+    hidden = ~visibility(lengths, parents, window).to(q.device)
     out, dq, dk, dv = (torch.zeros(2, *x.shape, dtype=torch.float64, device=q.device) for x in (q, q, k, v))
     for head in range(q.shape[1]):
         kv = head // (q.shape[1] // k.shape[1])
@@ -101,10 +104,11 @@ def results(q, k, v, d_out, layout, **options):
     return out.detach(), *torch.autograd.grad(out, (q, k, v), d_out)
 
 
-def check(tensors, lengths, parents, scale=None, fp32_tolerance=2e-5, **options):
-    got = results(*tensors, Layout(lengths, parents), scale=scale, **options)
+def check(tensors, lengths, parents, scale=None, fp32_tolerance=2e-5, window=None, **options):
+    got = results(*tensors, Layout(lengths, parents, window=window), scale=scale, **options)
     tolerance = max(2 * torch.finfo(tensors[0].dtype).eps, fp32_tolerance)
-    for name, actual, expected, size in zip(NAMES, got, *reference(*tensors, lengths, parents, scale), strict=True):
+    exact = reference(*tensors, lengths, parents, scale, window)
+    for name, actual, expected, size in zip(NAMES, got, *exact, strict=True):
         assert (actual.dtype, actual.shape) == (tensors[0].dtype, expected.shape)
         wrong = ~((actual - expected).abs() <= tolerance * (size + 1e-2))
         assert not wrong.any(), f"{name} is wrong in {wrong.sum()} places, first at {wrong.nonzero()[0].tolist()}"
@@ -128,6 +132,41 @@ def poisoned(monkeypatch):
 def test_layouts(target, layout, heads):
     lengths, parents = LAYOUTS[layout]
     check(inputs(target, lengths, *heads), lengths, parents)
+
+
+@pytest.mark.parametrize(
+    ("layout", "window", "heads"),
+    [
+        ("roots", 64, (1, 1, 128)),
+        ("group of 64", 1, (3, 1, 64)),
+        ("empty prompts", 9, (2, 2, 64)),
+        ("on tile edges", 128, (2, 1, 64)),
+        ("after tile edges", 65, (1, 1, 64)),
+        ("before tile edges", 200, (3, 1, 128)),
+        ("chain", 7, (3, 1, 64)),
+        ("caterpillar", 17, (2, 1, 128)),
+        ("forest", 33, (4, 2, 64)),
+    ],
+    ids=str,
+)
+def test_a_window_is_counted_along_the_path(target, layout, window, heads):
+    lengths, parents = LAYOUTS[layout]
+    check(inputs(target, lengths, *heads), lengths, parents, window=window)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_window_over_many_tiles(gpu, deterministic):
+    lengths, parents = groups([700, 400, 3, 500, 300], [150, 20, 600])
+    check(inputs(gpu, lengths, 4, 2, 64), lengths, parents, window=130, deterministic=deterministic)
+
+
+def test_a_window_is_checked_shown_and_pickled():
+    with pytest.raises(ValueError, match="window must be between 1 and"):
+        Layout([4], [-1], window=0)
+    layout = pickle.loads(pickle.dumps(Layout([4], [-1], window=1)))
+    assert repr(layout) == "Layout(lengths=[4], parents=[-1], window=1)"
+    x = torch.randn(4, 1, 8)
+    torch.testing.assert_close(dualkv_attention(x, x, x, layout), x)
 
 
 @pytest.mark.parametrize(

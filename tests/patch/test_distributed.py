@@ -77,16 +77,16 @@ def test_a_rank_with_every_row_masked(results, wrapper):
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_a_rank_whose_rows_need_the_stock_pass(tmp_path, results, wrapper):
-    alone = train(fix_completions(trainer_for(tmp_path, "mistral", window=20, ranks=1, prompts=UNEVEN_PROMPTS)))
-    (first, _), (second, warned) = results("one_rank_past_the_window", wrapper)
+    alone = train(fix_completions(trainer_for(tmp_path, limit=20, ranks=1, prompts=UNEVEN_PROMPTS)))
+    (first, _), (second, warned) = results("one_rank_past_the_limit", wrapper)
     assert_same_gradients(first, alone)
     assert_same_gradients(second, alone)
-    assert len(warned) == 1 and "sliding window" in warned[0]
+    assert len(warned) == 1 and "past 20 tokens" in warned[0]
 
 
 @pytest.mark.parametrize(("wrapper", "engine_calls"), [("ddp", [1, 0]), ("fsdp2", [0, 0])])
 def test_a_rank_whose_rows_need_the_stock_rollout(results, wrapper, engine_calls):
-    assert results("one_rollout_past_the_window", wrapper) == engine_calls
+    assert results("one_rollout_past_the_limit", wrapper) == engine_calls
 
 
 def test_generate_gathers_fresh_weights_and_leaves_shards(results):

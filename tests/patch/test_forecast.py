@@ -13,7 +13,7 @@ from grpokern._models import weights
 from grpokern._models.decoder import describe
 from grpokern._models.trained import trained_layers
 from hub import hub  # noqa: F401
-from models import tiny_model
+from models import model_with_limit, tiny_model
 from passes import layer_calls
 from trainers import datasets, make_tokenizer, make_trainer, peft, recorded_rollouts, train, trl
 
@@ -53,7 +53,7 @@ CASES = {
     "NoRepeatNGram": (lambda _: checkpoint_with(no_repeat_ngram_size=2), False, True),
     "attention dropout": (lambda _: {"model": tiny_model("llama", attention_dropout=0.1)}, True, False),
     "temperature must be at least": (lambda _: {"temperature": 0.005}, True, False),
-    "sliding window": (lambda _: {"model": tiny_model("mistral", sliding_window=2)}, False, False),
+    "scales its queries": (lambda _: {"model": model_with_limit(2)}, False, False),
     "head size": (lambda _: {"model": tiny_model("llama", head_dim=514, num_hidden_layers=1)}, False, False),
 }
 

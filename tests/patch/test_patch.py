@@ -22,7 +22,7 @@ from transformers import (
 
 import grpokern
 from grpokern._rollout import core
-from models import FAMILIES, VOCAB, letter_tokenizer, random_prompts, tiny_model
+from models import FAMILIES, VOCAB, letter_tokenizer, model_with_limit, random_prompts, tiny_model
 
 EOS = list(range(0, 24, 2))
 
@@ -198,7 +198,7 @@ def test_what_the_engine_lacks_goes_to_stock_with_one_warning(reason):
     ("build", "reason"),
     [
         (lambda: GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=12, vocab_size=9)).eval(), "GPT2LMHeadModel"),
-        (lambda: tiny_model("mistral", sliding_window=4), "sliding window"),
+        (lambda: model_with_limit(4), "scales its queries"),
         (
             lambda: get_peft_model(
                 tiny_model("llama"), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)

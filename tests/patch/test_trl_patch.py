@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, GPT2Config, Trainer, TrainerCallb
 
 import grpokern
 from hub import hub, kernelized, on_a_gpu  # noqa: F401
-from models import VOCAB, hf_logprobs, tiny_model
+from models import VOCAB, hf_logprobs, model_with_limit, tiny_model
 from passes import layer_calls
 from trainers import (
     EOS,
@@ -271,7 +271,7 @@ def test_a_missing_seam_is_named(tmp_path, monkeypatch, reason):
 @pytest.mark.parametrize(
     ("reason", "make"),
     [
-        ("sliding window", lambda: tiny_model("mistral", sliding_window=6)),
+        ("scales its queries", lambda: model_with_limit(6)),
         (
             "GPT2LMHeadModel",
             lambda: AutoModelForCausalLM.from_config(GPT2Config(vocab_size=VOCAB, n_embd=16, n_layer=1, n_head=2)),

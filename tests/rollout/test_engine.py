@@ -12,7 +12,16 @@ import torch
 import grpokern
 from grpokern._rollout import core
 from grpokern._rollout.call import Options
-from models import VOCAB, assert_follows, joined, letter_tokenizer, page_bytes, random_prompts, tiny_model
+from models import (
+    VOCAB,
+    assert_follows,
+    joined,
+    letter_tokenizer,
+    model_with_limit,
+    page_bytes,
+    random_prompts,
+    tiny_model,
+)
 
 
 def prefixes(rows):
@@ -237,11 +246,11 @@ def test_mistakes_are_named():
         grpokern.Engine(model, dtype=torch.float64)
     with pytest.raises(ValueError, match="kv_cache_bytes must be between"):
         grpokern.Engine(model, kv_cache_bytes=0)
-    with grpokern.Engine(tiny_model("mistral", sliding_window=32)) as engine:
+    with grpokern.Engine(model_with_limit(32)) as engine:
         with pytest.raises(TypeError, match=r"'dtype' is not an argument of an Engine's generate. Give it to Engine\("):
             engine.generate([[1]], dtype=torch.float32)
         with pytest.raises(TypeError, match=r"'do_sample' is not an argument of an Engine's generate$"):
             engine.generate([[1]], do_sample=True)
-        with pytest.raises(grpokern.UnsupportedError, match="sliding window of 32"):
+        with pytest.raises(grpokern.UnsupportedError, match="past 32 tokens"):
             engine.generate([[1]], max_new_tokens=40)
         assert len(engine.generate([[1]], max_new_tokens=4)) == 1

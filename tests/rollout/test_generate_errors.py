@@ -13,7 +13,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 import _grpokern
 import grpokern
 from grpokern import UnsupportedError
-from models import VOCAB, random_prompts, tiny_model
+from models import VOCAB, model_with_limit, random_prompts, tiny_model
 
 NAN = float("nan")
 
@@ -91,8 +91,7 @@ def changed(change):
     [
         (lambda: GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=12, vocab_size=9)), "GPT2LMHeadModel is not supported"),
         (lambda: tiny_model("llama").model, "LlamaModel is not supported"),
-        (lambda: tiny_model("mistral", sliding_window=7), "8 tokens would exceed its sliding window of 7"),
-        (lambda: tiny_model("qwen2", use_sliding_window=True, sliding_window=4, max_window_layers=1), "sliding window"),
+        (lambda: model_with_limit(7), "past 7 tokens it scales its queries .* may have 8"),
         (lambda: tiny_model("qwen2", rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "RoPE type 'dynamic'"),
         (lambda: tiny_model("qwen2", hidden_act="gelu"), "activation 'gelu'"),
         (lambda: tiny_model("qwen2").to("meta"), "meta device"),
@@ -111,10 +110,6 @@ def changed(change):
 def test_unsupported_models_are_refused_by_name(build, message):
     with pytest.raises(UnsupportedError, match=message):
         probe(build())
-
-
-def test_a_window_that_is_not_exceeded_is_fine():
-    assert probe(tiny_model("mistral", sliding_window=8)) == probe(tiny_model("mistral", sliding_window=None))
 
 
 def test_weights_of_the_wrong_shape():

@@ -362,11 +362,10 @@ def test_bad_temperature(temperature):
     ("family", "config"),
     [("mistral", {}), ("qwen2", {"use_sliding_window": True, "max_window_layers": 1})],
 )
-def test_sliding_window_holds_up_to_its_size(family, config):
+def test_a_window_is_counted_along_each_row(family, config):
     model = tiny_model(family, sliding_window=16, **config)
     assert_matches_stock(model, rows_of((10, [7, 7, 3])))
-    with pytest.raises(grpokern.UnsupportedError, match="sliding window"):
-        grpokern.score(model, *rows_of((10, [8])))
+    assert_matches_stock(model, rows_of((10, [8, 40, 3]), (30, [2, 17])))
 
 
 def test_other_maths_is_refused_by_name():

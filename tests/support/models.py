@@ -23,10 +23,12 @@ ROWS = {
     ),
     "qwen3": (32, 128, {"attention_bias": True}),
     "llama": (16, 64, {"attention_bias": True, "mlp_bias": True, "num_attention_heads": 6, "rope_parameters": YARN}),
-    "mistral": (16, 128, {"num_key_value_heads": 4, "sliding_window": 4096}),
+    "mistral": (16, 128, {"num_key_value_heads": 4, "sliding_window": 21}),
     "smollm3": (64, 64, {"num_hidden_layers": 3, "no_rope_layer_interval": 2}),
     "granite": (16, 64, SCALES | {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.05}),
     "granitemoehybrid": (16, 128, SCALES | DENSE | {"tie_word_embeddings": True}),
+    "ministral": (16, 64, {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}),
+    "ministral3": (16, 64, {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}}),
 }
 FAMILIES = list(ROWS)
 
@@ -65,6 +67,12 @@ def tiny_model(family, target=None, **config):
             parameter.data = parameter.data.to(target.dtype)
         model.to(target.device)
     return model.eval()
+
+
+def model_with_limit(positions):
+    """It is refused on longer rows."""
+    rope = YARN | {"llama_4_scaling_beta": 0.1, "original_max_position_embeddings": positions}
+    return tiny_model("ministral3", rope_parameters=rope, max_position_embeddings=4 * positions + 4096)
 
 
 def page_bytes(model):

@@ -19,7 +19,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import grpokern
 from grpokern._rollout import core
-from models import tiny_model
+from models import model_with_limit, tiny_model
 from passes import layer_calls
 from trainers import fix_completions, make_trainer, recorded_rollouts, some_prompts, train
 
@@ -31,12 +31,12 @@ SETTINGS = {
     "rloo": {"kind": "RLOO"},
 }
 SAMPLED = {name: SETTINGS[name] | {"eos": list(range(1, 170)), "learning_rate": 0.1} for name in ("tied", "lora")}
-# Each rank's two prompts in turn: the second rank's rows alone pass a window of 20.
+# Each rank's two prompts in turn: the second rank's rows alone pass a limit of 20.
 UNEVEN_PROMPTS = [[3, 4], [5, 6, 7], list(range(10, 40)), [8, 9]]
 
 
-def trainer_for(folder, family="qwen2", window=None, eos=None, ranks=2, **settings):
-    model = tiny_model(family, **{"sliding_window": window} if window else {})
+def trainer_for(folder, family="qwen2", limit=None, eos=None, ranks=2, **settings):
+    model = model_with_limit(limit) if limit else tiny_model(family)
     model.generation_config.eos_token_id = eos
     return make_trainer(folder, model=model, gradient_accumulation_steps=4 // ranks, **settings)
 
@@ -102,16 +102,16 @@ def one_rank_masked(folder, wrapper, patched):
     return checked_train(fix_completions(trainer, truncated=dist.get_rank()), wrapper)
 
 
-def one_rank_past_the_window(folder, wrapper):
-    trainer = wrapped_trainer(folder, wrapper, family="mistral", window=20, prompts=UNEVEN_PROMPTS)
+def one_rank_past_the_limit(folder, wrapper):
+    trainer = wrapped_trainer(folder, wrapper, limit=20, prompts=UNEVEN_PROMPTS)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         run = checked_train(fix_completions(grpokern.patch(trainer)), wrapper)
     return run, [str(warning.message) for warning in caught if "grpokern" in str(warning.message)]
 
 
-def one_rollout_past_the_window(folder, wrapper):
-    trainer = wrapped_trainer(folder, wrapper, family="mistral", window=20, prompts=UNEVEN_PROMPTS, max_steps=1)
+def one_rollout_past_the_limit(folder, wrapper):
+    trainer = wrapped_trainer(folder, wrapper, limit=20, prompts=UNEVEN_PROMPTS, max_steps=1)
     with recorded_rollouts() as rollouts:
         checked_train(grpokern.patch(trainer), wrapper)
     return len(rollouts)
@@ -189,8 +189,8 @@ def cases():
             yield one_rank_masked, wrapper, patched
         for name in SAMPLED:
             yield sampled, wrapper, name
-        yield one_rank_past_the_window, wrapper
-        yield one_rollout_past_the_window, wrapper
+        yield one_rank_past_the_limit, wrapper
+        yield one_rollout_past_the_limit, wrapper
     yield from [(checkpointed, name) for name in SAMPLED]
     yield from [(rollouts_by_hand,), (engines_by_hand,), (mixed_precision,)]
     yield from [(refusal, sharding) for sharding in ("FSDP1", "tensor", "tensor and FSDP2")]

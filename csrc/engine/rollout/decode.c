@@ -144,14 +144,16 @@ static gk_status find_step(gk_context *ctx, gk_decoder *d, gk_step **found) {
     gk_step_shape *shape = &step->shape;
 
     size_t partial_bytes = gk_partial_bytes(batch, d->model->q_heads, d->model->head_dim);
-    if (shape->moves == d->memory->moves && shape->sampling.inv_temperature == d->common.inv_temperature &&
-        shape->items >= batch->items.count && shape->partials_at - shape->pages_at >= GK_BYTES(batch->pages) &&
+    const bool past_window = d->model->window > 0 && batch->longest > d->model->window;
+    if (shape->moves == d->memory->moves && shape->past_window >= past_window &&
+        shape->sampling.inv_temperature == d->common.inv_temperature && shape->items >= batch->items.count &&
+        shape->partials_at - shape->pages_at >= GK_BYTES(batch->pages) &&
         shape->bytes - shape->partials_at >= partial_bytes) {
         return GK_OK;
     }
     if (step->graph) ctx->backend->graph_free(step->graph);
     step->graph = NULL;
-    shape->sampling = d->common;
+    shape->sampling = d->common, shape->past_window = past_window;
     shape->moves = -1; /* until it has its memory */
     int64_t spare_items = batch->parts > 0 ? batch->items.count / 4 : 0;
     shape->items = (int32_t)gk_max(rows, batch->items.count + spare_items);
@@ -192,7 +194,8 @@ static gk_status issue_step(gk_context *ctx, const gk_decoder *d, const gk_step_
                                             .partials = (float *)(plan + shape->partials_at),
                                             .tickets = d->tickets,
                                             .row_count = shape->rows,
-                                            .item_count = shape->items};
+                                            .item_count = shape->items,
+                                            .window = shape->past_window ? d->model->window : 0};
     return gk_model_decode(ctx, d->model, &pass, attention, sample);
 }
 

@@ -21,6 +21,7 @@ typedef struct {
     int32_t rows, items;                 /* launched, padding included */
     size_t pages_at, partials_at, bytes; /* in GK_PLAN, after the items */
     int64_t moves;
+    bool past_window; /* a row may be */
     gk_step_sampling sampling;
 } gk_step_shape;
 

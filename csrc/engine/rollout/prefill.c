@@ -9,6 +9,8 @@
 
 #include "engine/segments.h"
 
+#include <string.h>
+
 enum { MOST_LENT_BYTES = 256 << 20, MOST_HALVINGS = 12 };
 
 typedef struct {
@@ -25,53 +27,80 @@ typedef struct {
 
     GK_ARRAY(piece) pieces;
     GK_ARRAY(int32_t) inputs, positions, slots, lent_slots;
+    GK_ARRAY(int32_t) window_slots;        /* lent_slots, with -1 for those behind every sample's window */
     GK_ARRAY(int32_t) placed;              /* pages */
     GK_ARRAY(gk_segment) lenders, queries; /* `start` is a place, and `parent` a lender */
 } chunk;
 
-static gk_status put(const chunk *c, size_t offset, const void *host, size_t bytes) {
-    return bytes ? c->ctx->backend->upload(c->ctx, gk_memory_at(c->memory, GK_CHUNK_INPUT) + offset, host, bytes)
-                 : GK_OK;
+/* The bytes of GK_CHUNK_INPUT that are taken. Until the buffer is there, they are only counted. */
+typedef struct {
+    const chunk *of;
+    char *device;
+    size_t bytes;
+    gk_status status;
+} input;
+
+/* With no `host`, it only takes the room. */
+static void *put(input *in, const void *host, size_t bytes) {
+    const size_t offset = gk_carve(&in->bytes, bytes);
+    gk_context *ctx = in->of->ctx;
+    if (!in->device) return NULL;
+    if (host && bytes > 0 && in->status == GK_OK)
+        in->status = ctx->backend->upload(ctx, in->device + offset, host, bytes);
+    return in->device + offset;
 }
 
-static gk_status run_planned(chunk *c, const gk_dualkv_plan *plan) {
-    gk_context *ctx = c->ctx;
-    const gk_model *m = c->model;
-    const int32_t tokens = (int32_t)c->inputs.count, lent = (int32_t)c->lent_slots.count;
-    size_t bytes = 0, column = GK_BYTES(c->inputs);
-    size_t inputs = gk_carve(&bytes, column), positions = gk_carve(&bytes, column), slots = gk_carve(&bytes, column);
-    size_t lent_slots = gk_carve(&bytes, GK_BYTES(c->lent_slots));
-    size_t plan_at = gk_carve(&bytes, plan->bytes), scratch = gk_carve(&bytes, plan->scratch_bytes);
-    GK_TRY(gk_memory_ensure(ctx, c->memory, GK_CHUNK_INPUT, bytes));
-    /* Histories grow with every turn, and each move of the workspace costs the step graphs. */
-    const int32_t lent_room = (int32_t)gk_min(gk_round_up(lent, c->shrunk ? 1 : ctx->backend->block_rows), INT32_MAX);
-    GK_TRY(gk_memory_ensure(ctx, c->memory, GK_WORKSPACE, gk_workspace_bytes(ctx, m, tokens, lent_room, false)));
-    GK_TRY(put(c, inputs, c->inputs.at, column));
-    GK_TRY(put(c, positions, c->positions.at, column));
-    GK_TRY(put(c, slots, c->slots.at, column));
-    GK_TRY(put(c, lent_slots, c->lent_slots.at, GK_BYTES(c->lent_slots)));
-    GK_TRY(put(c, plan_at, plan->data, plan->bytes));
+#define PUT(in, array) put(in, (array).at, GK_BYTES(array))
 
-    char *device = gk_memory_at(c->memory, GK_CHUNK_INPUT);
-    gk_pass pass = {.inputs = (int32_t *)(device + inputs),
-                    .input_stride = 1,
-                    .tokens = tokens,
-                    .lent = lent,
-                    .lent_slots = (int32_t *)(device + lent_slots),
-                    .workspace = gk_memory_at(c->memory, GK_WORKSPACE),
+static gk_chunk_attention put_attention(input *in, const gk_dualkv_plan *plan, const int32_t *lent_slots) {
+    const chunk *c = in->of;
+    gk_chunk_attention a = {.params = {.host_plan = plan->data,
+                                       .tokens = (int32_t)(c->lent_slots.count + c->inputs.count),
+                                       .q_heads = c->model->q_heads,
+                                       .kv_heads = c->model->kv_heads,
+                                       .head_dim = c->model->head_dim,
+                                       .dtype = c->model->dtype}};
+    a.lent_slots = put(in, lent_slots, GK_BYTES(c->lent_slots));
+    a.params.plan = put(in, plan->data, plan->bytes);
+    a.params.scratch = put(in, NULL, plan->scratch_bytes);
+    return a;
+}
+
+/* `sliding` is empty if no sample has reached the end of the window. */
+typedef struct {
+    gk_dualkv_plan whole, sliding;
+} plans;
+
+static gk_chunk put_chunk(input *in, gk_pass *pass, const plans *p) {
+    const chunk *c = in->of;
+    gk_chunk placed = {.store.tokens = pass->tokens};
+    pass->inputs = PUT(in, c->inputs);
+    placed.store.positions = PUT(in, c->positions);
+    placed.store.slots = PUT(in, c->slots);
+    placed.whole = put_attention(in, &p->whole, c->lent_slots.at);
+    placed.sliding = p->sliding.data ? put_attention(in, &p->sliding, c->window_slots.at) : placed.whole;
+    return placed;
+}
+
+static gk_status run_planned(chunk *c, const plans *p) {
+    gk_context *ctx = c->ctx;
+    gk_pass pass = {.input_stride = 1,
+                    .tokens = (int32_t)c->inputs.count,
+                    .lent = (int32_t)c->lent_slots.count,
                     .arena = gk_memory_at(c->memory, GK_ARENA),
                     .page_count = c->tree->cache.page_count};
-    gk_rope_store_params store = {
-        .positions = (int32_t *)(device + positions), .slots = (int32_t *)(device + slots), .tokens = tokens};
-    gk_dualkv_params attention = {.plan = device + plan_at,
-                                  .host_plan = plan->data,
-                                  .scratch = device + scratch,
-                                  .tokens = lent + tokens,
-                                  .q_heads = m->q_heads,
-                                  .kv_heads = m->kv_heads,
-                                  .head_dim = m->head_dim,
-                                  .dtype = m->dtype};
-    return gk_model_prefill(ctx, m, &pass, store, attention);
+    input in = {.of = c};
+    (void)put_chunk(&in, &pass, p);
+    GK_TRY(gk_memory_ensure(ctx, c->memory, GK_CHUNK_INPUT, in.bytes));
+    /* Histories grow with every turn, and each move of the workspace costs the step graphs. */
+    const int32_t lent_room =
+        (int32_t)gk_min(gk_round_up(pass.lent, c->shrunk ? 1 : ctx->backend->block_rows), INT32_MAX);
+    GK_TRY(gk_memory_ensure(ctx, c->memory, GK_WORKSPACE,
+                            gk_workspace_bytes(ctx, c->model, pass.tokens, lent_room, false)));
+    pass.workspace = gk_memory_at(c->memory, GK_WORKSPACE);
+    in = (input){.of = c, .device = gk_memory_at(c->memory, GK_CHUNK_INPUT)};
+    const gk_chunk placed = put_chunk(&in, &pass, p);
+    return in.status == GK_OK ? gk_model_prefill(ctx, c->model, &pass, &placed) : in.status;
 }
 
 static gk_status run(chunk *c) {
@@ -81,17 +110,20 @@ static gk_status run(chunk *c) {
         int32_t *start = &c->lenders.at[i].start;
         *start = *start > 0 ? lent + *start - 1 : -*start - 1;
     }
-    const gk_dualkv_shape shape = {.segments = c->lenders.at,
-                                   .segment_count = (int32_t)c->lenders.count,
-                                   .tokens = lent + (int32_t)c->inputs.count,
-                                   .q_heads = c->model->q_heads,
-                                   .kv_heads = c->model->kv_heads,
-                                   .head_dim = c->model->head_dim,
-                                   .lenders = lenders};
-    gk_dualkv_plan plan = {0};
-    GK_TRY(c->ctx->backend->dualkv_plan(c->ctx, &plan, &shape));
-    gk_status status = run_planned(c, &plan);
-    free(plan.data);
+    gk_dualkv_shape shape = {.segments = c->lenders.at,
+                             .segment_count = (int32_t)c->lenders.count,
+                             .tokens = lent + (int32_t)c->inputs.count,
+                             .q_heads = c->model->q_heads,
+                             .kv_heads = c->model->kv_heads,
+                             .head_dim = c->model->head_dim,
+                             .lenders = lenders};
+    plans p = {0};
+    gk_status status = c->ctx->backend->dualkv_plan(c->ctx, &p.whole, &shape);
+    shape.window = gk_window_in_effect(shape.segments, shape.segment_count, c->model->window);
+    if (status == GK_OK && shape.window) status = c->ctx->backend->dualkv_plan(c->ctx, &p.sliding, &shape);
+    if (status == GK_OK) status = run_planned(c, &p);
+    free(p.whole.data);
+    free(p.sliding.data);
     return status;
 }
 
@@ -101,7 +133,7 @@ static void clear(chunk *c, bool computed) {
         node->place = 0;
         node->stored |= computed;
     }
-    c->inputs.count = c->positions.count = c->slots.count = c->lent_slots.count = 0;
+    c->inputs.count = c->positions.count = c->slots.count = c->lent_slots.count = c->window_slots.count = 0;
     c->pieces.count = c->lenders.count = c->queries.count = 0;
 }
 
@@ -153,14 +185,20 @@ static gk_status lend(chunk *c, const gk_sequence *path, int64_t pages, int32_t 
         const int32_t first = keys_before(path, page), keys = keys_before(path, page + 1) - first;
         if (!node_at(c, path, page)->place) {
             GK_TRY(place(c, path->pages.at[page], -c->lent_slots.count - 1));
-            for (int32_t i = 0; i < keys; i++) GK_PUSH(c->ctx, c->lent_slots, gk_slot(path, first + i));
+            for (int32_t i = 0; i < keys; i++) {
+                GK_PUSH(c->ctx, c->lent_slots, gk_slot(path, first + i));
+                GK_PUSH(c->ctx, c->window_slots, -1);
+            }
         }
         const int32_t at = node_at(c, path, page)->place;
+        if (at < 0 && c->model->window > keys_before(path, pages) - first - keys)
+            memcpy(c->window_slots.at - at - 1, c->lent_slots.at - at - 1, (size_t)keys * sizeof(int32_t));
         gk_segment *before = page > 0 ? &c->lenders.at[*last] : NULL;
         if (before && at == before->start + (before->start > 0 ? before->length : -before->length)) {
             before->length += keys;
         } else {
-            GK_PUSH(c->ctx, c->lenders, ((gk_segment){.start = at, .length = keys, .parent = *last}));
+            GK_PUSH(c->ctx, c->lenders,
+                    ((gk_segment){.start = at, .length = keys, .parent = *last, .position = first}));
             *last = (int32_t)c->lenders.count - 1;
         }
     }
@@ -172,7 +210,8 @@ static gk_status add_piece(chunk *c, piece p) {
     if (p.tokens == 0) return GK_OK;
     const gk_sequence *own = &p.sample->own, *path = own->parent;
     const int64_t known = known_pages(c, path);
-    gk_segment segment = {.start = (int32_t)c->inputs.count + 1, .length = p.tokens, .parent = -1};
+    gk_segment segment = {
+        .start = (int32_t)c->inputs.count + 1, .length = p.tokens, .parent = -1, .position = keys_before(path, known)};
     GK_TRY(lend(c, path, known, &segment.parent));
     GK_PUSH(c->ctx, c->queries, segment);
     for (int32_t i = keys_before(path, known); i < path->length + own->length; i++) {
@@ -226,6 +265,7 @@ gk_status gk_prefill(gk_context *ctx, const gk_model *m, gk_memory *memory, gk_s
     free(c.positions.at);
     free(c.slots.at);
     free(c.lent_slots.at);
+    free(c.window_slots.at);
     free(c.placed.at);
     free(c.lenders.at);
     free(c.queries.at);

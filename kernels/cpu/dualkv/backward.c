@@ -52,7 +52,7 @@ static void query_gradient(const gk_worker *worker, const void *job, int64_t ind
         gk_dualkv_read(&task, &space->values, &p->v, 1, walk.first, walk.count);
         gk_dot_rows(tile, &space->scores, &space->keys, walk.count, &space->held_queries, p->scale);
         gk_dot_rows(tile, &space->d_scores, &space->values, walk.count, &space->held_d_outs, 1);
-        gk_hide_later_keys(&task, &space->scores, &walk);
+        gk_hide_keys(&task, &space->scores, &walk);
         gk_block scores = gk_score_block(tile, &space->scores, walk.count);
         tile->simd->softmax_backward(&scores, (float *)&space->d_scores, space->lse, space->delta, false);
         gk_sum_rows(tile, &space->dq, &space->keys, walk.count, &space->d_scores, p->scale);
@@ -61,8 +61,9 @@ static void query_gradient(const gk_worker *worker, const void *job, int64_t ind
     gk_dualkv_write(&task, &p->dq, task.group, &space->queries);
 }
 
-/* Adds to dk and dv what `count` queries from `first` on contribute. */
-static void sweep_queries(const gk_dualkv_task *task, key_workspace *space, int64_t first, int64_t count) {
+/* Adds to dk and dv what `count` queries from `first` on contribute. Token `past` is the first that has left the
+ * first key behind. */
+static void sweep_block(const gk_dualkv_task *task, key_workspace *space, int64_t first, int64_t count, int64_t past) {
     const gk_dualkv_params *p = task->p;
     const gk_tile *tile = &task->tile;
     gk_dualkv_read(task, &space->queries, &p->q, task->group, first, count);
@@ -75,11 +76,32 @@ static void sweep_queries(const gk_dualkv_task *task, key_workspace *space, int6
         space->delta[i] = ((const float *)p->scratch)[at];
         int64_t seen = gk_min((first + i) / task->group - task->first + 1, tile->held);
         for (int64_t key = seen; key < tile->columns; key++) space->scores.at[i][key] = -INFINITY;
+        for (int64_t key = 0; key <= (first + i) / task->group - past; key++) space->scores.at[i][key] = -INFINITY;
     }
     gk_block scores = gk_score_block(tile, &space->scores, count);
     tile->simd->softmax_backward(&scores, (float *)&space->d_scores, space->lse, space->delta, true);
     gk_sum_rows(tile, &space->dv, &space->d_outs, count, &space->scores, 1);
     gk_sum_rows(tile, &space->dk, &space->queries, count, &space->d_scores, p->scale);
+}
+
+/* The queries of the tokens from `first` to `end` that see any of the held keys. */
+static void sweep_tokens(const gk_worker *worker, const gk_dualkv_task *task, int64_t first, int64_t end,
+                         int64_t past) {
+    end = gk_min(end, past + task->tile.held - 1) * task->group;
+    for (first *= task->group; first < end && !gk_stopped(worker); first += GK_SIDE)
+        sweep_block(task, worker->workspace, first, gk_min(GK_SIDE, end - first), past);
+}
+
+static void sweep_subtree(const gk_worker *worker, const gk_dualkv_task *task) {
+    const gk_dualkv_schedule *schedule = task->p->host_plan;
+    const gk_segment *own = &task->segments[task->segment], *end = task->segments + schedule->segment_count;
+    if (!schedule->window) {
+        sweep_tokens(worker, task, task->first, own->subtree_end, INT32_MAX);
+        return;
+    }
+    const int64_t past = gk_position(own, task->first) + task->window;
+    for (const gk_segment *s = own; s < end && s->start < own->subtree_end; s++)
+        sweep_tokens(worker, task, gk_max(s->start, task->first), s->start + s->length, s->start + past - s->position);
 }
 
 static void key_gradients(const gk_worker *worker, const void *job, int64_t index) {
@@ -97,9 +119,7 @@ static void key_gradients(const gk_worker *worker, const void *job, int64_t inde
     gk_clear(tile, &space->dk);
     gk_clear(tile, &space->dv);
 
-    int64_t end = task.segments[task.segment].subtree_end * task.group;
-    for (int64_t first = task.first * task.group; first < end && !gk_stopped(worker); first += GK_SIDE)
-        sweep_queries(&task, space, first, gk_min(GK_SIDE, end - first));
+    sweep_subtree(worker, &task);
 
     gk_release(tile, staged, &space->dk);
     gk_dualkv_write(&task, &p->dk, 1, staged);

@@ -17,6 +17,7 @@ typedef struct {
 /* The query tiles come first, then the key tiles (backward only), then a copy of the segments. */
 typedef struct {
     int64_t query_tiles, key_tiles;
+    int32_t segment_count, window;
     gk_dualkv_tile tiles[];
 } gk_dualkv_schedule;
 
@@ -30,6 +31,7 @@ typedef struct {
     const gk_segment *segments;
     gk_tile tile;
     int64_t first, kv_head, group;
+    int64_t window; /* with none, longer than any path */
     int32_t segment;
 } gk_dualkv_task;
 
@@ -44,8 +46,13 @@ static inline gk_dualkv_task gk_dualkv_task_at(const gk_simd *simd, const gk_dua
         .first = tile->first,
         .kv_head = index % p->kv_heads,
         .group = p->q_heads / p->kv_heads,
+        .window = schedule->window ? schedule->window : INT32_MAX,
         .segment = tile->segment,
     };
+}
+
+static inline int64_t gk_position(const gk_segment *segment, int64_t token) {
+    return segment->position + token - segment->start;
 }
 
 /* Head `index` of a tensor that has `group` heads per KV head. */
@@ -77,33 +84,47 @@ static inline void gk_dualkv_write(const gk_dualkv_task *task, const gk_strided 
 /* A block of the keys that a query tile sees: its own segment's first, then each ancestor's. */
 typedef struct {
     int64_t first, count;
-    int64_t end; /* of the visible keys in `segment` */
+    int64_t end;   /* of the visible keys in `segment` */
+    int64_t floor; /* the first position that any of the queries sees */
     int32_t segment;
 } gk_key_walk;
 
+static inline int64_t gk_first_seen(const gk_segment *segment, int64_t floor) {
+    return segment->start + gk_max(0, floor - segment->position);
+}
+
 static inline gk_key_walk gk_key_walk_begin(const gk_dualkv_task *task) {
-    int64_t last_token = (task->first + task->tile.held - 1) / task->group;
-    return (gk_key_walk){.first = task->segments[task->segment].start, .end = last_token + 1, .segment = task->segment};
+    const gk_segment *own = &task->segments[task->segment];
+    const int64_t last_token = (task->first + task->tile.held - 1) / task->group;
+    const int64_t floor = gk_position(own, task->first / task->group) + 1 - task->window;
+    return (gk_key_walk){
+        .first = gk_first_seen(own, floor), .end = last_token + 1, .floor = floor, .segment = task->segment};
 }
 
 /* Moves to the next block, or returns false. */
 static inline bool gk_key_walk_next(gk_key_walk *walk, const gk_dualkv_task *task) {
     walk->first += walk->count;
     while (walk->first == walk->end) {
-        walk->segment = task->segments[walk->segment].parent;
-        if (walk->segment < 0) return false;
-        walk->first = task->segments[walk->segment].start;
-        walk->end = walk->first + task->segments[walk->segment].length;
+        const gk_segment *done = &task->segments[walk->segment];
+        if (done->parent < 0 || done->position <= walk->floor) return false;
+        const gk_segment *next = &task->segments[walk->segment = done->parent];
+        walk->first = gk_first_seen(next, walk->floor);
+        walk->end = next->start + next->length;
     }
     walk->count = gk_min(GK_SIDE, walk->end - walk->first);
     return true;
 }
 
-/* Hides each key of the block from the held queries that come before it. */
-static inline void gk_hide_later_keys(const gk_dualkv_task *task, gk_scores *scores, const gk_key_walk *walk) {
+/* Hides each key of the block from the held queries that come before it, or a window after it. */
+static inline void gk_hide_keys(const gk_dualkv_task *task, gk_scores *scores, const gk_key_walk *walk) {
     for (int64_t key = 0; key < walk->count; key++) {
         int64_t earlier = (walk->first + key) * task->group - task->first;
         for (int64_t query = 0; query < earlier; query++) scores->at[key][query] = -INFINITY;
+        const gk_segment *own = &task->segments[task->segment];
+        const int64_t past = gk_position(&task->segments[walk->segment], walk->first + key) + task->window;
+        for (int64_t query = (own->start + past - own->position) * task->group - task->first; query < task->tile.held;
+             query++)
+            scores->at[key][query] = -INFINITY;
     }
 }
 

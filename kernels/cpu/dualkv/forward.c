@@ -15,7 +15,7 @@ static void forward_tile(const gk_worker *worker, const void *job, int64_t index
         gk_dualkv_read(&task, &state->keys, &p->k, 1, walk.first, walk.count);
         gk_dualkv_read(&task, &state->values, &p->v, 1, walk.first, walk.count);
         gk_dot_rows(tile, &state->scores, &state->keys, walk.count, &state->queries, p->scale);
-        gk_hide_later_keys(&task, &state->scores, &walk);
+        gk_hide_keys(&task, &state->scores, &walk);
         gk_attention_step(tile, state, walk.count);
     }
 

@@ -41,6 +41,7 @@ gk_status gk_cpu_dualkv_plan(gk_context *ctx, gk_dualkv_plan *plan, const gk_dua
 
     schedule->query_tiles = query_tiles;
     schedule->key_tiles = key_tiles;
+    schedule->segment_count = shape->segment_count, schedule->window = shape->window;
     /* Late queries see the most keys, and early keys the most queries. */
     list_tiles(schedule->tiles, query_tiles - 1, -1, shape, group);
     if (shape->backward) list_tiles(schedule->tiles, query_tiles, 1, shape, 1);

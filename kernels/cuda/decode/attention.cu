@@ -188,6 +188,7 @@ gk_status launch_shape(gk_context *ctx, const gk_decode_attention_params &p) {
 } // namespace
 
 gk_status decode_attention(gk_context *ctx, const gk_decode_attention_params *p) {
+    if (p->window) return gk_fail(ctx, GK_UNSUPPORTED, "rows past a sliding window are not supported on a GPU");
     // Many blocks hide each other's latency. A lone one needs more warps, and a ring of the most that sm_86 has.
     bool few = static_cast<int64_t>(p->item_count) * p->heads.kv_heads <= ctx->processors;
     return with_dtype(p->heads.dtype, [&](auto element) {

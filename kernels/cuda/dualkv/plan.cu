@@ -208,6 +208,7 @@ gk_status gk::dualkv_plan(gk_context *ctx, gk_dualkv_plan *plan, const gk_dualkv
     if (shape->tokens > MAX_TOKENS) {
         return gk_fail(ctx, GK_UNSUPPORTED, "layout has %d tokens; a GPU takes %d", shape->tokens, MAX_TOKENS);
     }
+    if (shape->window) return gk_fail(ctx, GK_UNSUPPORTED, "rows past a sliding window are not supported on a GPU");
     try {
         return shape->backward ? plan_backward(ctx, plan, *shape) : plan_forward(ctx, plan, *shape);
     } catch (const std::bad_alloc &) {

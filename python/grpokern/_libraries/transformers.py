@@ -3,6 +3,9 @@
 import sys
 from typing import Any
 
+import torch
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
 _INERT_HOOKS = ("make_inputs_require_grads", "make_inputs_require_grad", "output_capturing_hook")
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # a layer's, given a partial of its call and the hidden states
 ROTATE = "apply_rotary_pos_emb"  # the global in a family's source file that applies RoPE
@@ -39,3 +42,10 @@ def offloads_checkpoints(layer: Any) -> bool:
     partial = vars(layer).get(CHECKPOINT_FUNCTION)
     name = getattr(getattr(partial, "func", None), "__qualname__", "")
     return name.endswith("enable.<locals>.checkpoint_func") or bool(getattr(partial, "keywords", {}).get("offload"))
+
+
+def long_rope_table(rope: Any, device: torch.device) -> torch.Tensor:
+    """LongRoPE's frequencies for long sequences, which the module makes only when it meets one."""
+    switch = rope.config.rope_parameters["original_max_position_embeddings"]
+    inv_freq: torch.Tensor = ROPE_INIT_FUNCTIONS["longrope"](rope.config, device, seq_len=switch + 1)[0]
+    return inv_freq

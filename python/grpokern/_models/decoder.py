@@ -11,8 +11,6 @@ from grpokern._libraries.torch import unwrap, unwrap_whole
 from grpokern._models.description import Description
 from grpokern._models.families import FAMILIES
 
-_FIXED_ROPE = ("default", "linear", "yarn", "llama3")
-
 
 def inner_model(model: Any) -> Any:
     """The HF model inside a PEFT, DDP or compiled model.
@@ -47,20 +45,6 @@ def describe(model: Any) -> Description:
         return Description(decoder, family, frame, tuple(family.layer(unwrap(module)) for module in used))
     except AttributeError as error:
         raise UnsupportedError(f"model: its modules are not laid out as {family.prefix}'s are: {error}") from error
-
-
-def check_positions(model: Description, tokens: int) -> None:
-    """Refuses what would make attention over `tokens` tokens other than plain causal attention with fixed RoPE."""
-    if model.frame.rope is not None and (rope := model.frame.rope.rope_type) not in _FIXED_ROPE:
-        raise UnsupportedError(f"model: RoPE type '{rope}' depends on the length, and is not supported")
-    if getattr(model.decoder.config, "is_causal", True) is False:
-        raise UnsupportedError("model: attention that is not causal (config.is_causal) is not supported")
-    for layer in model.layers:
-        if (window := layer.attention.window) is not None and tokens > window:
-            raise UnsupportedError(
-                f"model: a sequence of {tokens} tokens would exceed its sliding window of {window}, "
-                "and sliding windows are not supported"
-            )
 
 
 def check_device(device: torch.device, name: str) -> None:

@@ -44,8 +44,9 @@ class Attention(NamedTuple):
     q_norm: Norm | None  # of each head, before RoPE
     k_norm: Norm | None
     rope: bool
-    window: int | None
+    window: int | None  # keys that a query sees, its own included
     dropout: float  # in training mode
+    rope_name: str | None = None  # of its table, if the model has several
 
 
 class MLP(NamedTuple):
@@ -81,6 +82,7 @@ class Frame(NamedTuple):
     final_norm: Norm
     head: Linear
     logit_scale: float
+    plain_positions: int | None = None  # past which the family does more than is described here
 
 
 class Family(NamedTuple):
@@ -96,14 +98,19 @@ class Description(NamedTuple):
     family: Family
     frame: Frame
     layers: tuple[Layer, ...]
+    long: bool = False  # LongRoPE's second table holds: see positions.py
+
+    @property
+    def config(self) -> Any:
+        return self.decoder.config
 
     @property
     def vocab(self) -> int:
-        return int(self.decoder.config.vocab_size)
+        return int(self.config.vocab_size)
 
     @property
     def width(self) -> int:
-        return int(self.decoder.config.hidden_size)
+        return int(self.config.hidden_size)
 
     def name_of(self, module: Any) -> str:
         """For a message."""

@@ -106,7 +106,8 @@ def _why_not_within(model: Description) -> Unfit | None:
     if model.frame.rope is None:
         return None
     rope = unwrap(model.frame.rope)
-    if not is_stock(rope, f"{model.family.prefix}RotaryEmbedding") or rope.inv_freq.requires_grad:
+    learns = any(table.requires_grad for table in (*rope.parameters(), *rope.buffers()))
+    if not is_stock(rope, f"{model.family.prefix}RotaryEmbedding") or learns:
         return Unfit(rope, "{} is not transformers' own fixed RoPE")
     if not is_library_code(source_of(type(rope)).get(ROTATE)):
         return Unfit(rope, f"transformers' {ROTATE} was replaced")

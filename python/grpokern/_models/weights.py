@@ -17,6 +17,7 @@ from grpokern._models.altered import check_unmodified, rounds_output
 from grpokern._models.decoder import check_device
 from grpokern._models.description import Description
 from grpokern._models.lora import Split, Stacked, split_linear, stack_adapters
+from grpokern._models.positions import table_of
 
 _COMPUTE_DTYPES = {"cuda": (torch.bfloat16, torch.float16), "cpu": (torch.float32, torch.bfloat16)}
 
@@ -57,6 +58,7 @@ class Attention(NamedTuple):
     head_eps: float
     inv_freq: Tensor | None
     rope_scale: float
+    window: int  # or 0
 
 
 class Layer(NamedTuple):
@@ -141,15 +143,13 @@ class _Reader:
         self.device = None if destination else device
         # By identity, so that a tied head is staged once.
         self.staged: dict[tuple[Tensor, torch.dtype], Tensor] = {}
+        self.rotations: dict[tuple[bool, str | None], tuple[Tensor | None, float]] = {}
 
     def read(self) -> Weights:
         frame, layers = self.model.frame, self.model.layers
         mixers = self.blocks([layer.attention.block for layer in layers])
         mlps = self.blocks([layer.mlp.block for layer in layers])
-        table = None if frame.rope is None else self.table(frame.rope.inv_freq)
-        attentions = (
-            self.attention(layer.attention, block, table) for layer, block in zip(layers, mixers, strict=True)
-        )
+        attentions = (self.attention(layer.attention, block) for layer, block in zip(layers, mixers, strict=True))
         if rounds_output(frame.embedding):
             embedding = self.tensor(self.embedding, frame.embedding, self.dtype)
         else:
@@ -169,13 +169,19 @@ class _Reader:
     def table(self, inv_freq: Tensor) -> Tensor:
         return inv_freq.to(self.device, torch.float32)
 
-    def attention(self, attention: description.Attention, block: Block, table: Tensor | None) -> Attention:
+    def rotation(self, attention: description.Attention) -> tuple[Tensor | None, float]:
+        if (key := (attention.rope, attention.rope_name)) not in self.rotations:
+            table = table_of(self.model, attention)
+            self.rotations[key] = (self.table(table.inv_freq), table.scale) if table else (None, 1.0)
+        return self.rotations[key]
+
+    def attention(self, attention: description.Attention, block: Block) -> Attention:
         q, k, _ = block.inputs.matrices
         q_norm, k_norm, size = attention.q_norm, attention.k_norm, attention.head_dim
         if q_norm and k_norm and q_norm.eps != k_norm.eps:
             name = self.model.name_of(k_norm.module)
             raise UnsupportedError(f"model: {name} has an epsilon other than the queries', which is not supported")
-        either = q_norm or k_norm
+        either, (inv_freq, rope_scale) = q_norm or k_norm, self.rotation(attention)
         return Attention(
             block=block,
             q_heads=q.weight.shape[0] // size,
@@ -185,8 +191,9 @@ class _Reader:
             q_gain=self.norm(q_norm).gain if q_norm else None,
             k_gain=self.norm(k_norm).gain if k_norm else None,
             head_eps=either.eps if either else 0.0,
-            inv_freq=table if attention.rope else None,
-            rope_scale=self.model.frame.rope.attention_scaling if attention.rope else 1.0,
+            inv_freq=inv_freq,
+            rope_scale=rope_scale,
+            window=attention.window or 0,
         )
 
     def blocks(self, blocks: list[description.Block]) -> list[Block]:

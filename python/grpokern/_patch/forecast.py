@@ -13,8 +13,9 @@ from transformers import GenerationConfig
 
 from _grpokern import UnsupportedError
 from grpokern._models.altered import NOISE
-from grpokern._models.decoder import check_device, check_positions, describe
+from grpokern._models.decoder import check_device, describe
 from grpokern._models.description import Description
+from grpokern._models.positions import for_lengths
 from grpokern._models.sharding import sharded_units
 from grpokern._models.trained import Unfit, trained_layers
 from grpokern._models.weights import layer_dtype, survey_weights
@@ -33,7 +34,7 @@ def why_no_engine(
     try:
         described = describe(model)
         sharded_units(model)
-        check_positions(described, check_generation(described.decoder, config))
+        for_lengths(described, check_generation(described.decoder, config))
         weights = survey_weights(described, destination)
         _check_attention(described, destination or described.decoder.device, weights.dtype)
     except UnsupportedError as error:
@@ -62,7 +63,8 @@ def why_no_scores(trainer: Any) -> str | None:
         check_temperature(trainer.temperature)
         for model in filter(lambda model: model is not None, (trainer.model, trainer.ref_model)):
             described = describe(model)
-            check_model(described, longest or trainer.max_completion_length or 1, training=model is trainer.model)
+            for_lengths(described, longest or trainer.max_completion_length or 1)
+            check_model(described, training=model is trainer.model)
             attention_sources(described)
             device = _destination(trainer) or described.decoder.device
             check_device(device, "it")

@@ -14,7 +14,8 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 from _grpokern import UnsupportedError
 from grpokern._base.checks import listed
 from grpokern._base.public import public
-from grpokern._models.decoder import check_positions, describe, find_decoder, inner_model
+from grpokern._models.decoder import describe, find_decoder, inner_model
+from grpokern._models.positions import for_lengths
 from grpokern._models.sharding import agreed, own_method
 from grpokern._patch.biases import BIASES, bias_of
 from grpokern._rollout import core
@@ -195,7 +196,7 @@ def _decode(
     with agreed(model):
         penalised = any(map(_penalises_padding, logits_processor))
         rows, paddings = _unpad(input_ids, model_kwargs.get("attention_mask"), model.config, penalised)
-        check_positions(describe(model), max(map(len, rows)) + longest - 1)
+        for_lengths(describe(model), max(map(len, rows)) + longest - 1, min(map(len, rows)))
     sampling = check_sampling(
         len(rows),
         seed=_draw_seed(model.device) if sampled else 0,

@@ -11,7 +11,8 @@ from torch.nn.functional import pad
 
 from _grpokern import UnsupportedError
 from grpokern._libraries import trl
-from grpokern._models.decoder import check_positions, describe
+from grpokern._models.decoder import describe
+from grpokern._models.positions import for_lengths
 from grpokern._models.sharding import agreed
 from grpokern._score.score import score
 from grpokern._score.tree import Ids
@@ -67,8 +68,8 @@ class Scorer:
                     if name not in (*trl.LOGPROBS_ARGUMENTS, _AUX_LOSS) and value is not None and value is not False:
                         raise UnsupportedError(f"the log-prob pass was given {name}, which is not supported")
                 prompts, completions = _unpad(call["input_ids"], call["attention_mask"], width)
-                longest = max(len(p) + max(len(c) - 1, 0) for p, c in zip(prompts, completions, strict=True))
-                check_positions(describe(model), longest)
+                lengths = [len(p) + max(len(c) - 1, 0) for p, c in zip(prompts, completions, strict=True)]
+                for_lengths(describe(model), max(lengths), min(lengths))
             step, entropy = call.get("batch_size") or len(prompts), bool(call.get("compute_entropy"))
             parts = [
                 self._score(model, prompts[at : at + step], completions[at : at + step], entropy)

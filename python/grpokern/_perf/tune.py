@@ -78,7 +78,8 @@ def random_weights(config: Any, dtype: torch.dtype, device: torch.device) -> tup
     """Those of the first few layers, and how many layers there are."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
-    _, _, frame, layers = describe(model)
+    described = describe(model)
+    frame, layers = described.frame, described.layers
     layer_bytes = sum(parameter.nbytes for parameter in layers[0].module.parameters())
     del frame.layers[max(5, _STREAMED_BYTES // layer_bytes) :]
     for tensor in model.to_empty(device=device).requires_grad_(False).parameters():

@@ -15,8 +15,9 @@ from tqdm.auto import tqdm
 import _grpokern
 from grpokern._base.checks import MAX_ROWS
 from grpokern._base.device import available_bytes, queue_on
-from grpokern._models.decoder import check_positions, describe, inner_model
+from grpokern._models.decoder import describe, inner_model
 from grpokern._models.description import Description
+from grpokern._models.positions import for_lengths
 from grpokern._models.sharding import gathered
 from grpokern._models.weights import Weights, read_weights
 from grpokern._rollout.request import Drawn, Request
@@ -124,8 +125,7 @@ def run(
     kv_cache_bytes: int | None = None,
     progress: bool | None = False,
 ) -> Drawn:
-    described = describe(model)
-    check_positions(described, request.positions)
+    described = for_lengths(describe(model), request.positions, int(request.prompt_lengths.min()))
     kept = _kept.core if _kept.decoder is described.decoder and kv_cache_bytes is None else None
     with (
         gathered(model),

@@ -66,10 +66,14 @@ class Request(NamedTuple):
     spellings: Packed
 
     @property
+    def prompt_lengths(self) -> Any:
+        """Of each row."""
+        return (np.diff(self.prompts[1], prepend=0) - self.paddings)[self.rows.prompt]
+
+    @property
     def positions(self) -> int:
         """That the longest row may take."""
-        lengths = np.diff(self.prompts[1], prepend=0) - self.paddings
-        return int((lengths[self.rows.prompt] + self.rows.max_new_tokens).max()) - 1
+        return int((self.prompt_lengths + self.rows.max_new_tokens).max()) - 1
 
     @property
     def most_tokens(self) -> int:

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 import _grpokern
-from grpokern._models.decoder import check_positions, describe, find_decoder
+from grpokern._models.decoder import describe, find_decoder
+from grpokern._models.positions import for_lengths
 from grpokern._models.sharding import gathered
 from grpokern._models.weights import list_weights
 from grpokern._rollout.core import Core, Report
@@ -115,7 +116,7 @@ class Worker:
             self._check_weights(busy, new)
         for job in new:
             try:
-                check_positions(self.described, job.request.positions)
+                for_lengths(self.described, job.request.positions)  # the cache holds keys of short rows
                 job.ticket = self.core.submit(job.request)
             except Exception as error:
                 self._end(job, error)

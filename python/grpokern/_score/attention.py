@@ -18,6 +18,8 @@ from grpokern._libraries.transformers import REGISTRY, share_registrations, sour
 from grpokern._models.description import Description
 from grpokern.ops._dualkv import Layout, dualkv_attention
 
+Layouts = dict[int | None, Layout]  # of one packed batch, by window
+
 
 def check_dtype(device: torch.device, dtype: torch.dtype) -> None:
     if device.type == "cuda" and dtype == torch.float32:
@@ -38,14 +40,15 @@ class _Router(AttentionInterface):
     def get_interface(self, attn_implementation: str, default: Callable[..., Any]) -> Callable[..., Any]:
         configured = self.stock.get_interface(attn_implementation, default)
 
-        def attention(module: nn.Module, *args: Any, grpokern_layout: Layout | None = None, **kwargs: Any) -> Any:
-            if grpokern_layout is None:
+        def attention(module: nn.Module, *args: Any, grpokern_layouts: Any = None, **kwargs: Any) -> Any:
+            if grpokern_layouts is None:
                 return configured(module, *args, **kwargs)
             # From [1, heads, tokens, head_dim]. squeeze, unlike indexing, has a backward that copies nothing.
             q, k, v = (x.squeeze(0).transpose(0, 1) for x in args[:3])
             q, k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v))  # as from a sparse weight
             check_dtype(v.device, v.dtype)
-            return dualkv_attention(q, k, v, grpokern_layout, scale=kwargs.get("scaling")).unsqueeze(0), None
+            layout = grpokern_layouts[kwargs.get("sliding_window")]
+            return dualkv_attention(q, k, v, layout, scale=kwargs.get("scaling")).unsqueeze(0), None
 
         return attention
 
@@ -61,7 +64,7 @@ def attention_sources(model: Description) -> list[dict[str, Any]]:
 
 
 def route_attention(model: Description) -> None:
-    """From now on, its attention modules follow the keyword `grpokern_layout`."""
+    """From now on, its attention modules follow the keyword `grpokern_layouts`."""
     for source in attention_sources(model):
         if not isinstance(registry := source[REGISTRY], _Router):
             source[REGISTRY] = _Router(registry)

@@ -10,9 +10,10 @@ from torch import Tensor
 import _grpokern
 from grpokern._base.device import queue_of
 from grpokern._libraries.torch import backward_keeps_graph, member, versions
-from grpokern._models.description import Description
+from grpokern._models.description import Attention, Description
+from grpokern._models.positions import table_of
 from grpokern._models.trained import TrainedLayer
-from grpokern._score.attention import check_dtype
+from grpokern._score.attention import Layouts, check_dtype
 from grpokern._score.parameters import Parameters, empty_gradients, readable
 from grpokern._score.parking import Parking
 from grpokern.ops._dualkv import Layout, plan_for
@@ -52,12 +53,11 @@ class _Attention:
 class Pass:
     """What the layers of one `score` call share."""
 
-    def __init__(self, model: Description, layout: Layout, positions: Tensor) -> None:
-        self._layout, self.positions, self.device = layout, readable(positions), positions.device
+    def __init__(self, model: Description, layouts: Layouts, positions: Tensor) -> None:
+        self._model, self._layouts = model, layouts
+        self.positions, self.device = readable(positions), positions.device
         self.parking = Parking(self.device)
-        self._rope: tuple[Tensor | None, float] = None, 1.0
-        if (rope := model.frame.rope) is not None:  # a copy, which no later change reaches
-            self._rope = rope.inv_freq.to(self.device, torch.float32, copy=True), rope.attention_scaling
+        self._tables: dict[str | None, tuple[Tensor, float]] = {}
         self._seed: Tensor | None = None
         self._attentions: dict[tuple[object, ...], _Attention] = {}
 
@@ -67,17 +67,26 @@ class Pass:
         kind, dtype = self.device.type, member(layer.attention.output[0], "weight").dtype
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else dtype
         check_dtype(self.device, dtype)
-        parameters = Parameters(layer, index, dtype, self._rope)
+        attention = layer.described.attention
+        parameters = Parameters(layer, index, dtype, self._rotation(attention))
         if parameters.has_dropout and self._seed is None:
             self._seed = torch.randint(1 << 62, (1,), device=self.device)
-        if (key := (dtype, parameters.heads)) not in self._attentions:
-            self._attentions[key] = _Attention(self._layout, self.positions, dtype, *parameters.heads)
+        if (key := (dtype, parameters.heads, attention.window)) not in self._attentions:
+            layout = self._layouts[attention.window]
+            self._attentions[key] = _Attention(layout, self.positions, dtype, *parameters.heads)
         call = _Call(self, parameters.description, self._attentions[key], self._seed)
         residual, tensors = readable(hidden.float()), parameters.tensors
         if not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in (residual, *tensors)):
             return call.run(residual, tuple(tensors))[0]
         out: Tensor = _Layer.apply(call, layer, parameters.siblings, residual, *tensors)
         return out
+
+    def _rotation(self, attention: Attention) -> tuple[Tensor | None, float]:
+        name = attention.rope_name
+        if name not in self._tables and (table := table_of(self._model, attention)):
+            # A copy, which no later change reaches.
+            self._tables[name] = table.inv_freq.to(self.device, torch.float32, copy=True), table.scale
+        return self._tables[name] if attention.rope else (None, 1.0)
 
     def allocate(self, count: int) -> Tensor:
         return torch.empty(count, dtype=torch.uint8, device=self.device)

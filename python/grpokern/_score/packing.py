@@ -23,6 +23,7 @@ class Packed:
     targets: Ids  # [N]: the completions' tokens, once for each distinct prefix that they end
     picks: Ids  # for each token of each row in turn, its place in `targets`
     row_lengths: Ids  # [rows]
+    shortest: int  # inputs of a row
 
     def with_own_targets(self) -> "Packed":
         """Rows still share their packed tokens, but each has its own places in the head."""
@@ -97,6 +98,7 @@ def pack(prompts: list[Ids], completions: list[Ids]) -> Packed:
         targets=targets[distinct],
         picks=picks,
         row_lengths=np.array([completion.size for completion in completions]),
+        shortest=min(prompt.size + max(completion.size - 1, 0) for prompt, completion in rows),
     )
 
 

@@ -38,8 +38,7 @@ class Parameters:
         # Frozen weights mean that memory is short. But a narrow model's product can't hide writing it again.
         down = member(layer.mlp.output[0], "weight")
         keeps_mixed = down.requires_grad or down.shape[0] < _NARROW
-        rotation = rope if described.rope else (None, 1.0)
-        self.description = index, attention, mlp, *self.heads, described.scale, *gains, eps, *rotation, keeps_mixed
+        self.description = index, attention, mlp, *self.heads, described.scale, *gains, eps, *rope, keeps_mixed
 
     def _place(self, tensor: Tensor | None) -> int:
         if tensor is None:

@@ -22,22 +22,21 @@ from grpokern._libraries.torch import (
 from grpokern._libraries.transformers import CHECKPOINT_FUNCTION
 from grpokern._models.description import Description
 from grpokern._models.trained import TrainedLayer, Unfit, trained_layers
-from grpokern._score.attention import route_attention
+from grpokern._score.attention import Layouts, route_attention
 from grpokern._score.layer import Pass
 from grpokern._score.shadows import Shadow
-from grpokern.ops._dualkv import Layout
 
 _KEYWORD = "grpokern_pass"
 
 
 def route(
-    model: nn.Module, described: Description, layout: Layout, positions: Tensor, shadow: Shadow
+    model: nn.Module, described: Description, layouts: Layouts, positions: Tensor, shadow: Shadow
 ) -> dict[str, Any]:
     """The keywords for the call."""
     # A 4D mask is passed on as it is, so no [T, T] mask is built. This one fits no attention scores: a layer that
     # missed the layout fails, where it would otherwise let completions see each other.
     mask = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=positions.device)
-    keywords: dict[str, Any] = {"attention_mask": mask, "grpokern_layout": layout}
+    keywords: dict[str, Any] = {"attention_mask": mask, "grpokern_layouts": layouts}
     _ready_modules([described.frame.final_norm.module])
     choices = trained_layers(model, described, positions.device, torch.is_autocast_enabled(positions.device.type))
     layers = _Layers(described, choices, shadow)
@@ -45,7 +44,7 @@ def route(
         return keywords
     for module in _around_layers(model, described):
         _run_eagerly(module, shadow)
-    return keywords | {_KEYWORD: Pass(described, layout, positions)}
+    return keywords | {_KEYWORD: Pass(described, layouts, positions)}
 
 
 def _ready_modules(modules: list[nn.Module]) -> None:

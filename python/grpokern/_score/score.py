@@ -13,8 +13,9 @@ from grpokern._base.checks import integer, number
 from grpokern._base.device import upload
 from grpokern._libraries.torch import output_hooks
 from grpokern._models.altered import check_noiseless, ignores_values
-from grpokern._models.decoder import check_device, check_positions, describe
+from grpokern._models.decoder import check_device, describe
 from grpokern._models.description import Description
+from grpokern._models.positions import for_lengths
 from grpokern._models.sharding import is_sharded
 from grpokern._score.candidates import read_candidates
 from grpokern._score.head import Others
@@ -33,12 +34,11 @@ def check_temperature(temperature: float) -> None:
         raise UnsupportedError(f"temperature must be at least {_COLDEST_GRADIENT} for a gradient, got {temperature}")
 
 
-def check_model(model: Description, longest: int, *, training: bool = False) -> None:
-    """Refuses a model whose own forward pass would compute something else on rows of `longest` tokens.
+def check_model(model: Description, *, training: bool = False) -> None:
+    """Refuses a model whose own forward pass would compute something else.
 
     With `training`, it is judged as it will be after `train()`.
     """
-    check_positions(model, longest)
     attentions = (layer.attention for layer in model.layers)
     if any(attention.dropout and (training or attention.block.module.training) for attention in attentions):
         raise UnsupportedError("model: attention dropout is not supported. Call model.eval(), or set it to 0")
@@ -80,7 +80,8 @@ def score(
         raise UnsupportedError("model: DataParallel cannot split a packed row. Use DistributedDataParallel")
     top_k = integer("top_k", top_k, 0, vocab)
     packed = pack(read_rows("prompt_ids", prompt_ids, vocab), read_rows("completion_ids", completion_ids, vocab))
-    check_model(described, longest=int(packed.positions.max()) + 1)
+    described = for_lengths(described, int(packed.positions.max()) + 1, packed.shortest)
+    check_model(described)
     check_device(decoder.device, "it")
 
     mask = np.arange(packed.row_lengths.max()) < packed.row_lengths[:, None]
@@ -93,9 +94,11 @@ def score(
     # Copies, since a compiled layer would guard on a view's place in its base.
     parts: Any = torch.split_with_sizes_copy(joined, [len(x) for x in arrays])  # type: ignore[func-returns-value]
     tokens, positions, predictors, targets, picks, places = parts
+    windows = {layer.attention.window for layer in described.layers}
+    layouts = {window: Layout(packed.lengths, packed.parents, window=window) for window in windows}
     sharded = is_sharded(model)
     with shadows() as shadow, scoring_head(described, targets, others, temperature, entropy, shadow) as answers:
-        keywords = route(model, described, Layout(packed.lengths, packed.parents), positions, shadow)
+        keywords = route(model, described, layouts, positions, shadow)
         results = model(
             input_ids=tokens[None],
             position_ids=positions[None],

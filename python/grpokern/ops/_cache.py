@@ -1,5 +1,6 @@
 """The static KV cache, and fused decode attention over it."""
 
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ import torch
 
 import _grpokern
 from _grpokern import PAGE_TOKENS, Sequence
-from grpokern._base.checks import integer
+from grpokern._base.checks import MAX_PACKED, integer
 from grpokern._base.device import queue_on
 
 
@@ -130,12 +131,14 @@ def decode_attention(
     k_norm: torch.Tensor | None = None,
     eps: float = 1e-6,
     scale: float | None = None,
+    window: int | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Norms and rotates `q` and `k`, writes `k` and `v` to the cache and attends, in one launch.
 
     `q` and the result are `[rows, q_heads, head_dim]`; `k` and `v` are `[rows, kv_heads, head_dim]`.
-    Any DLPack tensor or NumPy array will do. There is no gradient.
+    Any DLPack tensor or NumPy array will do. There is no gradient. With `window`, a row sees only its last `window`
+    keys, the new one included.
     """
     if not isinstance(step, Step):
         raise TypeError(f"step must come from KVCache.step, got {type(step).__name__}")
@@ -146,6 +149,7 @@ def decode_attention(
         raise TypeError("out requires a gradient, and decode_attention gives none")
     if scale is None:
         scale = arena.shape[-1] ** -0.5
+    keys = 0 if window is None else min(integer("window", window, 1, sys.maxsize), MAX_PACKED)
     with queue_on(arena.device) as queue:
-        step._plan.attend(out, q, k, v, arena, layer, q_norm, k_norm, inv_freq, eps, rope_scale, scale, queue)
+        step._plan.attend(out, q, k, v, arena, layer, q_norm, k_norm, inv_freq, eps, rope_scale, scale, queue, keys)
     return out

@@ -6,6 +6,7 @@ live as long as that tensor's storage, which autograd keeps until the backward p
 
 import operator
 import os
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 import _grpokern
-from grpokern._base.checks import MAX_PACKED, at_most
+from grpokern._base.checks import MAX_PACKED, at_most, integer
 from grpokern._base.device import queue_of
 from grpokern._base.public import public
 from grpokern._libraries.torch import below_autograd, mark_length_dynamic
@@ -54,25 +55,28 @@ class Layout:
     is -1. Segments are in depth-first order and may be empty. A prompt of 5 tokens with responses of
     3 and 2 is `Layout([5, 3, 2], [-1, 0, 0])`. Build it outside compiled code, and give the same
     object to every layer: it keeps the kernels' schedules.
+
+    With `window`, a token sees only the last `window` tokens of its own path, itself included.
     """
 
-    def __init__(self, lengths: Iterable[int], parents: Iterable[int]) -> None:
+    def __init__(self, lengths: Iterable[int], parents: Iterable[int], *, window: int | None = None) -> None:
         lengths, parents = _integers("lengths", lengths), _integers("parents", parents)
-        segments = _grpokern.Segments(lengths, parents)
+        windows = [] if window is None else [min(integer("window", window, 1, sys.maxsize), MAX_PACKED)]
+        segments = _grpokern.Segments(lengths, parents, *windows)
         # The two counts keep the size above 1: torch.compile specialises on sizes 0 and 1.
         with torch.inference_mode(False):  # or autograd could never save it
-            self._table = torch.tensor([len(lengths), segments.tokens, *lengths, *parents], device="cpu")
+            self._table = torch.tensor([len(lengths), segments.tokens, *lengths, *parents, *windows], device="cpu")
         mark_length_dynamic(self._table)
         _plans[self._table.untyped_storage()] = _Plans(segments)
 
     def __repr__(self) -> str:
-        lengths, parents = _read(self._table)
-        return f"Layout(lengths={lengths}, parents={parents})"
+        lengths, parents, window = _read(self._table)
+        return f"Layout(lengths={lengths}, parents={parents}{f', window={window}' if window else ''})"
 
 
-def _read(table: Tensor) -> tuple[list[int], list[int]]:
+def _read(table: Tensor) -> tuple[list[int], list[int], int]:
     count, _, *numbers = table.tolist()
-    return numbers[:count], numbers[count:]
+    return numbers[:count], numbers[count : 2 * count], sum(numbers[2 * count :])
 
 
 def _plan(
