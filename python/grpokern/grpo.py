@@ -20,8 +20,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from grpokern import Scores, generate, score
-from grpokern.training import Batch, Clock, Config, Pass, Problem, Run, Setup, run_script
+from grpokern import Scores
+from grpokern.training import Batch, Clock, Config, Pass, Problem, Run, Setup, generate, run_script, score
 
 __all__ = ["Config", "train"]
 

@@ -78,6 +78,7 @@ def _sample(config: Config, args: argparse.Namespace, ranks: Any) -> Any:
     from grpokern._models.loading import load_model, load_tokenizer
     from grpokern._rollout.prompts import check_template_kwargs
     from grpokern.rewards._functions import needs_answers
+    from grpokern.training._fallback.choice import fall_back_if_refused
     from grpokern.training._setup import Setup, load_code, task_for
 
     check_template_kwargs(config.chat_template_kwargs)
@@ -98,6 +99,7 @@ def _sample(config: Config, args: argparse.Namespace, ranks: Any) -> Any:
     dtype = torch.bfloat16 if ranks.device.type == "cuda" else torch.float32
     model = load_model(config.model, dtype=dtype, device=ranks.device)
     task = task_for(config, model, tokenizer, reward, problems, None, environment)
+    fall_back_if_refused(model, config, task, trained=False, quiet=ranks.index > 0)
     setup = Setup(config, ranks, model, task, [], problems)
     return grpo._sample(setup, setup.held_out, args.samples, 0, seed=setup.seed(0), temperature=args.temperature)
 

@@ -10,11 +10,12 @@ if _TYPE_CHECKING:
     from grpokern._data.problem import Problem
     from grpokern.training._batch import Batch
     from grpokern.training._clock import Clock
+    from grpokern.training._fallback.choice import generate, score
     from grpokern.training._passes import Pass
     from grpokern.training._run.folder import Run
     from grpokern.training._setup import Setup
 
-__all__ = ["Batch", "Clock", "Config", "Pass", "Problem", "Run", "Setup", "run_script"]
+__all__ = ["Batch", "Clock", "Config", "Pass", "Problem", "Run", "Setup", "generate", "run_script", "score"]
 
 # Loaded at first use, since importing torch takes seconds.
 _HOMES = {
@@ -24,6 +25,8 @@ _HOMES = {
     "Problem": "_data.problem",
     "Run": "training._run.folder",
     "Setup": "training._setup",
+    "generate": "training._fallback.choice",
+    "score": "training._fallback.choice",
 }
 
 

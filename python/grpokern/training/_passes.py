@@ -22,8 +22,11 @@ from grpokern._score.packing import read_rows
 from grpokern._score.tree import Ids, shared_lengths, sortable
 from grpokern.training._batch import Batch
 from grpokern.training._config import Config
+from grpokern.training._fallback import update as stock
+from grpokern.training._fallback.choice import has_fallen_back
 
 _CPU_TOKENS = 4096  # fixed, so that a run's rounding does not depend on what else the machine is doing
+_CPU_PADDED_TOKENS = 1024  # of a model that the engine refuses, whose logits are held whole
 _FEWEST_TOKENS = 1024  # where the estimate allows fewer, only running out of memory goes lower
 _MOST_TOKENS = 32768  # a larger pass is no faster
 _CPU_PREFIXES = 2  # so a pass has at most twice the tokens of a row, which must fit anyway
@@ -54,14 +57,17 @@ class Passes:
     def __init__(self, model: Any, config: Config) -> None:
         self._model, self._asked = model, config.micro_batch_tokens
         self._ceiling = math.inf  # lowered when memory runs out
-        self._fixed_bytes, self._token_bytes = pass_bytes(model)
+        self._padded = has_fallen_back(model)
+        checkpointed = config.gradient_checkpointing or config.offload_checkpoints
+        sizes = stock.pass_bytes(model, checkpointed=checkpointed) if self._padded else pass_bytes(model)
+        self._fixed_bytes, self._token_bytes = sizes
 
     def run(self, groups: Sequence[range], batch: Batch, one_pass: OnePass) -> list[Sums]:
         """Calls `one_pass` until it has had every row once. The model must have no gradient yet.
 
         A backward pass that runs out of memory has already added to some gradients, so all passes start again.
         """
-        tree = RowTree(groups, batch)
+        tree = PaddedRows(groups, batch) if self._padded else RowTree(groups, batch)
         while True:
             results: list[Sums] = []
             cuts = tree.cut(self._budget(tree))
@@ -93,11 +99,12 @@ class Passes:
         sums = one_pass(Pass(prompt_ids=prompts, completion_ids=completions, index=index))
         return (list(sums), torch.stack([value.detach() for value in sums.values()])) if sums else ([], torch.empty(0))
 
-    def _budget(self, tree: "RowTree") -> int:
+    def _budget(self, tree: "RowTree | PaddedRows") -> int:
         """The fixed sizes give way to a long prefix, which each pass computes again."""
         device = self._model.device
         if self._asked or device.type == "cpu":
-            budget: float = self._asked or max(_CPU_TOKENS, _CPU_PREFIXES * tree.longest_shared)
+            usual = _CPU_PADDED_TOKENS if self._padded else _CPU_TOKENS
+            budget: float = self._asked or max(usual, _CPU_PREFIXES * tree.longest_shared)
         else:
             fitting = (_USABLE * available_bytes(device) - self._fixed_bytes) / self._token_bytes
             budget = min(max(fitting, _FEWEST_TOKENS), max(_MOST_TOKENS, _MOST_PREFIXES * tree.longest_shared))
@@ -107,6 +114,25 @@ class Passes:
 class Cut(NamedTuple):
     rows: list[int]  # in the batch's order
     tokens: int
+
+
+class PaddedRows:
+    """The rows of some groups, for a model that shares nothing: a pass has its rows times its longest."""
+
+    longest_shared = 0
+
+    def __init__(self, groups: Sequence[range], batch: Batch) -> None:
+        rows = (row for group in groups for row in group)
+        self._lengths = {row: len(batch.prompt_ids[row]) + len(batch.completion_ids[row]) for row in rows}
+
+    def cut(self, budget: int) -> list[Cut]:
+        """Rows of like length go together, in passes of at most `budget` tokens. A longer row goes alone."""
+        cuts, waiting = [], sorted(self._lengths, key=self._lengths.__getitem__)
+        while waiting:
+            longest = self._lengths[waiting[-1]]
+            rows = [waiting.pop() for _ in range(min(len(waiting), max(1, budget // longest)))]
+            cuts.append(Cut(sorted(rows), len(rows) * longest))
+        return cuts
 
 
 class RowTree:

@@ -1,18 +1,23 @@
 """The model that a run trains, and the frozen one that a KL term compares it with."""
 
+import copy
 import importlib.util
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from grpokern._models.decoder import find_decoder
 from grpokern._models.loading import load_model
-from grpokern._models.update import checkpoint_layers, frozen_copy
+from grpokern._models.update import checkpoint_layers, compile_layers, frozen_copy
 from grpokern.training._config import Config
+from grpokern.training._fallback import update as stock
+from grpokern.training._fallback.choice import has_fallen_back
 
 Reference = Callable[[], AbstractContextManager[Any]]  # gives the starting model, for the length of a `with`
 
@@ -30,22 +35,52 @@ def load_policy(config: Config, device: torch.device) -> Any:
 
 def make_trainable(model: Any, config: Config) -> tuple[Any, Reference | None]:
     # Evaluation mode turns dropout off, so that the policy which is trained is the one which was sampled.
-    find_decoder(model.eval())
+    if not (fallen := has_fallen_back(model.eval())):
+        find_decoder(model)
+    # Text gives a vision tower no gradient, but ranks would fill in zeros, and weight decay would then shrink it.
+    for parameter in set(model.parameters()) - set(_language_parts(model).parameters()):
+        parameter.requires_grad_(False)
     reference: Reference | None = None
     if config.lora_rank:
         model = _with_lora(model, config)
         reference = partial(_without_lora, model) if config.kl_coef else None
     elif config.kl_coef:
-        reference = partial(nullcontext, frozen_copy(model))
+        reference = partial(nullcontext, copy.deepcopy(model).requires_grad_(False) if fallen else frozen_copy(model))
     if config.gradient_checkpointing or config.offload_checkpoints:
-        checkpoint_layers(model, offload=config.offload_checkpoints)
+        (stock.checkpoint_layers if fallen else checkpoint_layers)(model, offload=config.offload_checkpoints)
+    if config.compile and not fallen:
+        compile_layers(model)
     return model, reference
+
+
+def _language_parts(model: Any) -> nn.Module:
+    """Of a model that also takes images or sound, its decoder and its head."""
+    if not {"vision_config", "audio_config"} & set(model.config.sub_configs):
+        return cast(nn.Module, model)
+    return nn.ModuleList([model.get_decoder(), model.get_output_embeddings()])
+
+
+def _lora_targets(model: Any) -> dict[str, nn.Module]:
+    """The language model's linear layers, without its head. Experts that are stored in one tensor are not such."""
+    inside = set(_language_parts(model).modules()) - {model.get_output_embeddings()}
+    # A Mamba block's kernels read these weights directly, and would skip their adapters.
+    mambas = [block for block in inside if hasattr(block, "A_log") and hasattr(block, "D")]
+    inside -= {getattr(block, name, None) for block in mambas for name in ("out_proj", "dt_proj")}
+    return {name: m for name, m in model.named_modules() if m in inside and _is_linear(m)}
+
+
+def _is_linear(module: nn.Module) -> bool:
+    """Some routers and grouped layers subclass Linear, and compute something else."""
+    kind = type(module)
+    return kind.forward in (nn.Linear.forward, Conv1D.forward) or kind.__name__ == "FalconLinear"
 
 
 def _with_lora(model: Any, config: Config) -> Any:
     import peft
 
-    settings: dict[str, Any] = {"r": config.lora_rank, "lora_alpha": config.lora_alpha, "target_modules": "all-linear"}
+    targets = _lora_targets(model)
+    settings: dict[str, Any] = {"r": config.lora_rank, "lora_alpha": config.lora_alpha, "target_modules": list(targets)}
+    settings["fan_in_fan_out"] = all(isinstance(target, Conv1D) for target in targets.values())  # as GPT-2 has them
     with torch.random.fork_rng(devices=[]):  # the same adapters on every rank
         torch.default_generator.manual_seed(config.seed % (1 << 64))
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **settings))

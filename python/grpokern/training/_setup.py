@@ -18,8 +18,6 @@ from grpokern._base.public import public
 from grpokern._data.load import Problem, load_problems
 from grpokern._data.sources import ENVIRONMENTS
 from grpokern._models.loading import load_tokenizer
-from grpokern._models.update import compile_layers
-from grpokern._rollout.engine import Engine
 from grpokern._rollout.prompts import check_template_kwargs
 from grpokern._rollout.result import Rollout
 from grpokern.rewards._environment import Environment
@@ -29,6 +27,8 @@ from grpokern.training._clock import Clock
 from grpokern.training._config import Config, with_data_defaults
 from grpokern.training._episodes.play import Player
 from grpokern.training._episodes.rewarding import rewarded_episodes
+from grpokern.training._fallback.choice import engine_for, fall_back_if_refused
+from grpokern.training._fallback.model import context_of
 from grpokern.training._passes import Pass, Passes
 from grpokern.training._policy import Reference, load_policy, make_trainable
 from grpokern.training._ranks import Ranks, find_ranks
@@ -61,8 +61,8 @@ class Setup:
         self._ranks, self._task, self._reference = ranks, task, reference
         self._player = None
         if task.environment:
-            sources = (model.config, model.generation_config, self.tokenizer)
-            eos_ids = {token for source in sources for token in listed(source.eos_token_id)}
+            sources = (model.config, model.config.get_text_config(), model.generation_config, self.tokenizer)
+            eos_ids = {token for source in sources for token in listed(getattr(source, "eos_token_id", None))}
             self._player = Player(config, task, task.environment, eos_ids)
 
     @property
@@ -159,7 +159,7 @@ class Setup:
             with (
                 timer.phase("rollout"),
                 tqdm(desc="play", total=len(rows), unit="episode", leave=False, disable=hidden, delay=2) as bar,
-                Engine(self.model, tokenizer=self.tokenizer) as engine,
+                engine_for(self.model, self.tokenizer) as engine,
             ):
                 generate = partial(engine.agenerate, progress=False, **sampling)
                 episodes = player.play(numbered, generate, seed, limit, bar.update)
@@ -227,8 +227,12 @@ def prepare(
     tokenizer: Any = None,
     ranks: Ranks | None = None,
     now: datetime | None = None,
+    any_model: bool = False,
 ) -> Setup:
-    """Loads all that a step needs, what is quick to check first. Writes nothing."""
+    """Loads all that a step needs, what is quick to check first. Writes nothing.
+
+    With `any_model`, one that the engine refuses runs on transformers' own code.
+    """
     config, ranks = with_data_defaults(config, dataset), ranks or find_ranks(config.device)
     check_template_kwargs(config.chat_template_kwargs)
     reward, environment = load_code(config, dataset, reward, environment, tools)
@@ -245,10 +249,11 @@ def prepare(
         raise ValueError(f"eval_samples: {len(held_out)} x {config.eval_samples} is past the limit of {MAX_ROWS}")
 
     tokenizer = load_tokenizer(config.model) if tokenizer is None else tokenizer
-    model, reference = make_trainable(load_policy(config, ranks.device) if model is None else model, config)
-    if config.compile:
-        compile_layers(model)
+    model = load_policy(config, ranks.device) if model is None else model
     task = task_for(config, model, tokenizer, reward, problems + held_out, now, environment)
+    if any_model:
+        fall_back_if_refused(model, config, task, trained=True, quiet=ranks.index > 0)
+    model, reference = make_trainable(model, config)
     return Setup(config, ranks, model, task, problems, held_out, reference)
 
 
@@ -286,7 +291,7 @@ def task_for(
         tokenizer,
         reward,
         problems,
-        model.config.max_position_embeddings,
+        context_of(model),
         max_prompt_tokens=config.max_prompt_tokens,
         system_prompt=config.system_prompt,
         template_kwargs=config.chat_template_kwargs,

@@ -106,6 +106,10 @@ class Task:
         warnings.warn(f"{fact}, and are left out: {named}", stacklevel=2)
         return [problem for problem in problems if self._length(problem) <= self._longest]
 
+    def lengths(self) -> dict[Problem, int]:
+        """Of the prompts within `max_prompt_tokens`."""
+        return {problem: len(ids) for problem, ids in self._ids.items() if 0 < len(ids) <= self._longest}
+
     def prompt_ids(self, problem: Problem) -> list[int]:
         return self._ids[problem].tolist()
 

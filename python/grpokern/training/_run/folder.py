@@ -85,8 +85,9 @@ class Run:
         """Loads the problems, the tokenizer and the model. Each argument takes the place of the setting of its name."""
         if not hasattr(self, "_ranks"):
             raise RuntimeError("a Run works only in a `with` block")
-        given = {"environment": environment, "tools": tools, "ranks": self._ranks, "now": self._began}
-        self._setup = self._ranks.together(lambda: prepare(self._config, reward, self._dataset, **given))
+        given: dict[str, Any] = {"environment": environment, "tools": tools, "ranks": self._ranks, "now": self._began}
+        load = partial(prepare, self._config, reward, self._dataset, any_model=True, **given)
+        self._setup = self._ranks.together(load)
         return self._setup
 
     def steps(self, optimizer: torch.optim.Optimizer, evaluate: Callable[[int], Batch] | None = None) -> Iterator[int]:
