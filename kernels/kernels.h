@@ -29,7 +29,8 @@ enum {
     GK_PAGE = 16,          /* keys in a cache page: one tensor-core step */
     GK_BURST = 8,          /* most decode steps between two looks by the host */
     GK_TILE_QUERIES = 64,  /* most queries in one decode attention item */
-    GK_MAX_HEAD_DIM = 256, /* on the CPU; a GPU takes 64 and 128 */
+    GK_MAX_HEAD_DIM = 256, /* a GPU takes multiples of 16 */
+    GK_NARROW_HEAD = 128,  /* an item of wider heads has half the queries, or one row */
     GK_SUM_TILE = 128,     /* logits in one gk_tile_sum */
     GK_CUDA_ALIGN = 16,    /* bytes, for pointers and row strides */
     GK_ERROR_BYTES = 320,
@@ -83,8 +84,15 @@ __attribute__((format(printf, 3, 4))) gk_status gk_fail(gk_context *ctx, gk_stat
 /* Values that no tensor core reads, and that autocast therefore leaves in fp32, such as gains and the embedding. */
 typedef struct {
     const void *data;
-    bool wide; /* they are fp32, whatever the op's dtype */
+    bool wide;     /* they are fp32, whatever the op's dtype */
+    bool from_one; /* of a gain: it is 1 + these */
 } gk_values;
+
+typedef enum { GK_SILU, GK_GELU /* by tanh */ } gk_activation;
+
+/* Both are x * sigmoid(x * (linear + cubic * x^2)). SiLU has 1 and 0. */
+#define GK_GELU_LINEAR 1.5957691216F
+#define GK_GELU_CUBIC 0.0713548163F
 
 /* out = residual / rms(residual) * gain. With `tokens`, the residual is first set to their lines of `table`.
  * Before the norm it is multiplied by `rescale`, in place. */
@@ -100,6 +108,16 @@ typedef struct {
     gk_dtype dtype;
 } gk_norm_params;
 
+/* The end of a block that norms its output: then.residual = before + branch / rms(branch) * gain. The norm `then`
+ * follows, unless its `out` is NULL. It has no tokens. */
+typedef struct {
+    const float *before; /* [rows, width]. It may be then.residual */
+    const void *branch;  /* [rows, width]. It may be then.out */
+    gk_values gain;
+    float eps;
+    gk_norm_params then;
+} gk_add_norm_params;
+
 typedef struct {
     const void *weight;  /* [n, k] */
     const void *bias;    /* [n], or NULL */
@@ -109,7 +127,7 @@ typedef struct {
 
 typedef enum {
     GK_LINEAR_CONCAT,   /* out [rows, sum of n]: the products side by side */
-    GK_LINEAR_SWIGLU,   /* out [rows, n] = silu(first product) * second product */
+    GK_LINEAR_SWIGLU,   /* out [rows, n] = activation(first product) * second product */
     GK_LINEAR_LOGITS,   /* out [rows, n] in fp32, from one matrix */
     GK_LINEAR_RESIDUAL, /* the same, but added to what `out` holds */
 } gk_linear_kind;
@@ -171,6 +189,7 @@ typedef struct {
     int32_t count, rows, k;
     int32_t rank; /* a multiple of 8; 0 with no adapter */
     gk_linear_kind kind;
+    gk_activation activation;
     gk_dtype dtype;
     bool in_order;    /* a fused product sums k in one pass, and so rounds as cuBLAS does for a trainer */
     gk_tiling tiling; /* which `can_tile` accepts */
@@ -190,7 +209,7 @@ static inline int32_t gk_output_width(const gk_linear_params *p) {
 /* ---- Attention over the cache ---- */
 
 /* One layer's new tokens and its cache. Each q and k head is RMS-normed if it has a gain, then
- * elements (i, i + head_dim / 2) are rotated by the fp32 angle position * inv_freq[i] and multiplied
+ * elements (i, i + rotated / 2), i < rotated / 2, are turned by the fp32 angle position * inv_freq[i] and multiplied
  * by rope_scale. */
 typedef struct {
     void *q;                              /* [tokens, q_heads, head_dim] */
@@ -198,11 +217,25 @@ typedef struct {
     int64_t q_stride, k_stride, v_stride; /* between tokens */
     void *cache;                          /* [pages, kv_heads, 2 (k, v), GK_PAGE, head_dim] */
     gk_values q_gain, k_gain;             /* [head_dim], or NULL */
-    const float *inv_freq;                /* [head_dim / 2], or NULL for no rotation and no rope_scale */
+    const float *inv_freq;                /* [rotated / 2], or NULL for no rotation and no rope_scale */
     float eps, rope_scale;
     int32_t q_heads, kv_heads, head_dim;
+    int32_t q_step;  /* between the heads of q: head_dim, or twice that if each is followed by its output gate */
+    int32_t rotated; /* at most head_dim */
     gk_dtype dtype;
 } gk_heads;
+
+/* out = attended * sigmoid(gates). With `d_gates` it runs backward, and turns the gradient in `out` into that of
+ * `attended`. */
+typedef struct {
+    void *out;            /* [tokens, heads, head_dim]. In forward it may be `attended` */
+    const void *attended; /* likewise */
+    const void *gates;    /* a head's are 2 * head_dim after the one before */
+    void *d_gates;        /* laid out as `gates`, or NULL */
+    int64_t gate_stride;  /* between tokens */
+    int32_t tokens, heads, head_dim;
+    gk_dtype dtype;
+} gk_output_gate_params;
 
 /* Prefill: norms and rotates q and k in place, and copies k and v to the cache. */
 typedef struct {
@@ -440,11 +473,13 @@ typedef struct gk_backend {
     int32_t (*tilings)(const gk_context *ctx, const gk_linear_params *p, gk_tiling all[GK_MOST_TILINGS]);
 
     gk_status (*norm)(gk_context *ctx, const gk_norm_params *p);
+    gk_status (*add_norm)(gk_context *ctx, const gk_add_norm_params *p);
     gk_status (*linear)(gk_context *ctx, const gk_linear_params *p);
     gk_status (*rope_store)(gk_context *ctx, const gk_rope_store_params *p);
     gk_status (*gather)(gk_context *ctx, const gk_gather_params *p);
     gk_status (*shift)(gk_context *ctx, const gk_shift_params *p);
     gk_status (*decode_attention)(gk_context *ctx, const gk_decode_attention_params *p);
+    gk_status (*output_gate)(gk_context *ctx, const gk_output_gate_params *p);
     gk_status (*sample)(gk_context *ctx, const gk_sample_params *p);
     gk_status (*dualkv_plan)(gk_context *ctx, gk_dualkv_plan *plan, const gk_dualkv_shape *shape);
     gk_status (*dualkv_forward)(gk_context *ctx, const gk_dualkv_params *p);

@@ -78,25 +78,39 @@ typedef struct {
     gk_dtype dtype;
 } gk_norm_backward_params;
 
+/* The gradient of gk_add_norm_params' branch. */
+typedef struct {
+    void *d_branch;     /* [rows, width] */
+    float *d_gain;      /* [width], or NULL */
+    const float *d_sum; /* [rows, width] */
+    const void *branch;
+    gk_values gain;
+    void *workspace;
+    int32_t rows, width;
+    float eps;
+    gk_dtype dtype;
+} gk_branch_backward_params;
+
 /* The head norms and RoPE of gk_heads, whose arrays are not used. A row holds the heads of q and then those of k.
  * Forward reads `raw` and writes `rotated`, which may be the same. Backward turns the gradient in `rotated` into that
  * of `raw`, and reads `raw` only if there are gains. Both heads have a gain, or neither. */
 typedef struct {
     gk_heads heads;
-    gk_array raw, rotated;    /* [tokens, (q_heads + kv_heads) * head_dim]; never wide */
+    gk_array raw, rotated;    /* [tokens, q_heads * q_step + kv_heads * head_dim]; never wide */
     const int64_t *positions; /* [tokens] */
     float *d_gains;           /* [2 (q, k), head_dim], or NULL */
     void *workspace;
     int32_t tokens;
 } gk_rotate_params;
 
-/* mixed = silu(gate) * up. Backward also writes that, unless `mixed` is NULL. */
+/* mixed = activation(gate) * up. Backward also writes that, unless `mixed` is NULL. */
 typedef struct {
     void *both;          /* [rows, 2 (gate, up), n] */
     void *mixed;         /* [rows, n] */
     void *d_both;        /* as `both`, and it may be that */
     const void *d_mixed; /* as `mixed`, and it may be that */
     int32_t rows, n;
+    gk_activation activation;
     gk_dtype dtype;
 } gk_gate_params;
 
@@ -183,6 +197,7 @@ typedef struct gk_training_ops {
     gk_status (*multiply)(gk_context *ctx, const gk_multiply_params *p);
     gk_status (*sum_rows)(gk_context *ctx, const gk_sum_rows_params *p);
     gk_status (*norm_backward)(gk_context *ctx, const gk_norm_backward_params *p);
+    gk_status (*branch_backward)(gk_context *ctx, const gk_branch_backward_params *p);
     gk_status (*rotate_forward)(gk_context *ctx, const gk_rotate_params *p);
     gk_status (*rotate_backward)(gk_context *ctx, const gk_rotate_params *p);
     gk_status (*gate_forward)(gk_context *ctx, const gk_gate_params *p);

@@ -95,7 +95,7 @@ typedef struct {
     bool is_float32;
 } gk_view;
 
-static inline gk_values gk_values_in(gk_view view) { return (gk_values){view.data, view.is_float32}; }
+static inline gk_values gk_values_in(gk_view view) { return (gk_values){.data = view.data, .wide = view.is_float32}; }
 
 /* Views a DLPack tensor that must have this shape. After a failure the view is all zeros. Only a
  * GK_UINT8 tensor may have an axis longer than INT32_MAX. */
@@ -105,6 +105,9 @@ gk_view gk_view_of(gk_call *call, PyObject *tensor, const char *name, int flags,
 
 #define GK_GAIN(call, tensor, name, flags, length)                                                                     \
     gk_values_in(GK_VIEW(call, tensor, name, GK_COMPUTE | GK_OR_FLOAT32 | (flags), length))
+
+/* Gives `inv_freq`, which may be None, to heads that have their size. */
+void gk_read_rotation(gk_call *call, gk_heads *heads, PyObject *inv_freq, const char *name);
 
 /* The memory from the first element of a tensor of any type and layout to its last. */
 gk_piece gk_span_of(gk_call *call, PyObject *tensor, const char *name);

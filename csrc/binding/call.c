@@ -67,3 +67,12 @@ void gk_check_heads(gk_call *call, int64_t q_heads, int64_t kv_heads, int64_t he
     }
     if (!call->failed) gk_call_check(call, call->ctx.backend->supports(&call->ctx, call->dtype, (int32_t)head_dim));
 }
+
+void gk_read_rotation(gk_call *call, gk_heads *heads, PyObject *inv_freq, const char *name) {
+    const gk_view view = GK_VIEW(call, inv_freq, name, GK_FLOAT32 | GK_OPTIONAL, GK_ANY);
+    if (inv_freq != Py_None && (view.shape[0] < 1 || view.shape[0] > heads->head_dim / 2)) {
+        gk_call_fail(call, PyExc_ValueError, "%s%s has shape [%lld], and a head has %d pairs to rotate", call->prefix,
+                     name, (long long)view.shape[0], heads->head_dim / 2);
+    }
+    heads->inv_freq = view.data, heads->rotated = view.data ? 2 * (int32_t)view.shape[0] : heads->head_dim;
+}

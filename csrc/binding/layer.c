@@ -67,9 +67,9 @@ static PyObject *run_layer(PyObject *module, PyObject *args) {
                              .q_heads = layer.heads.q_heads,
                              .kv_heads = layer.heads.kv_heads,
                              .head_dim = layer.heads.head_dim};
-    pass.forward_plan = gk_read_plan(&call, forward_plan, &shape);
+    if (gk_attends(&layer)) pass.forward_plan = gk_read_plan(&call, forward_plan, &shape);
     shape.backward = true;
-    if (backward) pass.backward_plan = gk_read_plan(&call, backward_plan, &shape);
+    if (gk_attends(&layer) && backward) pass.backward_plan = gk_read_plan(&call, backward_plan, &shape);
     if (call.failed) return gk_call_end(&call, NULL);
 
     gk_room kept = {0}, spare = {0};

@@ -39,7 +39,8 @@ static void advance(gk_call *call, step_object *self, gk_batch *batch, gk_sequen
     }
     const gk_heads *heads = &self->params.heads;
     if (!call->failed)
-        gk_call_check(call, gk_batch_plan(&call->ctx, batch, sequences, count, heads->q_heads, heads->kv_heads));
+        gk_call_check(
+            call, gk_batch_plan(&call->ctx, batch, sequences, count, heads->q_heads, heads->kv_heads, heads->head_dim));
     for (int32_t i = 0; !call->failed && i < count; i++) sequences[i]->length++;
 }
 
@@ -153,7 +154,8 @@ static PyObject *step_attend(PyObject *object, PyObject *args) {
     p.out = GK_VIEW(&call, out, "out", GK_COMPUTE | GK_WRITTEN, p.row_count, h->q_heads, h->head_dim).data;
     h->q_gain = GK_GAIN(&call, q_gain, "q_norm", GK_OPTIONAL, h->head_dim);
     h->k_gain = GK_GAIN(&call, k_gain, "k_norm", GK_OPTIONAL, h->head_dim);
-    h->inv_freq = GK_VIEW(&call, inv_freq, "inv_freq", GK_FLOAT32 | GK_OPTIONAL, h->head_dim / 2).data;
+    h->q_step = h->head_dim;
+    gk_read_rotation(&call, h, inv_freq, "inv_freq");
     for (int32_t i = 0; !call.failed && i < p.row_count; i++) {
         (void)gk_sequence_of(&call, self->pool, PyTuple_GetItem(self->sequences, i), "step");
     }

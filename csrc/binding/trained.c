@@ -67,47 +67,67 @@ static void read_projection(reader *r, gk_trained_projection *p, PyObject *matri
     }
 }
 
-/* `tuple` is (gain, eps, in, out, residual scale). `out` takes `mixed` values, or with 0, half of what `in` gives. */
+/* `tuple` is (gain, eps, whether the gain counts from one), or None. */
+static gk_parameter read_norm(const reader *r, PyObject *tuple, const char *name, int32_t width, float *eps) {
+    int place, from_one;
+    if (tuple == Py_None || !GK_UNPACK(r->call, tuple, "(ifp)", &place, eps, &from_one)) return (gk_parameter){0};
+    require(r->call, place >= 0, name, "has no gain");
+    gk_parameter gain = parameter_of(r, place, name, &width, 0);
+    gain.values.from_one = from_one;
+    return gain;
+}
+
+/* `tuple` is (norm, in, out, residual scale, norm of the output). `out` takes `mixed` values, or with 0, half of what
+ * `in` gives. */
 static void read_block(reader *r, gk_trained_block *b, PyObject *tuple, const char *in_name, const char *out_name,
                        int32_t width, int32_t mixed) {
-    PyObject *in, *out;
-    int gain;
-    if (!GK_UNPACK(r->call, tuple, "(ifO!O!f)", &gain, &b->eps, &PyTuple_Type, &in, &PyTuple_Type, &out,
-                   &b->residual_scale)) {
+    PyObject *norm, *in, *out, *after;
+    if (!GK_UNPACK(r->call, tuple, "(O!O!O!fO)", &PyTuple_Type, &norm, &PyTuple_Type, &in, &PyTuple_Type, &out,
+                   &b->residual_scale, &after)) {
         return;
     }
-    require(r->call, gain >= 0, "norm", "has no gain");
-    b->gain = parameter_of(r, gain, "norm", &width, 0);
+    b->gain = read_norm(r, norm, "norm", width, &b->eps);
+    b->after = read_norm(r, after, "norm of the output", width, &b->after_eps);
+    require(r->call, after == Py_None || b->residual_scale == 1, out_name, "has both a norm and a scale");
     read_projection(r, &b->in, in, in_name, width);
     read_projection(r, &b->out, out, out_name, mixed ? mixed : b->in.n / 2);
     require(r->call, b->out.n == width, out_name, "does not give the hidden size");
 }
 
-void gk_read_trained_layer(gk_call *call, gk_trained_layer *layer, int32_t width, PyObject *description,
-                           PyObject *tensors, PyObject *gradients) {
-    PyObject *attention, *mlp, *inv_freq;
+static void read_attention(reader *r, gk_trained_layer *layer, PyObject *tuple, int32_t width) {
+    gk_call *call = r->call;
+    PyObject *block, *q_norm, *k_norm, *inv_freq;
     gk_heads *h = &layer->heads;
-    int index, q_gain, k_gain, keeps_mixed;
-    if (!GK_UNPACK(call, description, "(iOOiiifiifOfp)", &index, &attention, &mlp, &h->q_heads, &h->kv_heads,
-                   &h->head_dim, &layer->scale, &q_gain, &k_gain, &h->eps, &inv_freq, &h->rope_scale, &keeps_mixed)) {
+    int gated;
+    if (!GK_UNPACK(call, tuple, "(OiiifOOOfp)", &block, &h->q_heads, &h->kv_heads, &h->head_dim, &layer->scale, &q_norm,
+                   &k_norm, &inv_freq, &h->rope_scale, &gated)) {
         return;
     }
     gk_check_heads(call, h->q_heads, h->kv_heads, h->head_dim);
     if (call->failed) return;
+    h->q_step = h->head_dim << gated;
+    read_block(r, &layer->attention, block, "qkv", "o", width, h->q_heads * h->head_dim);
+    require(call, layer->attention.in.n == h->q_heads * h->q_step + 2 * h->kv_heads * h->head_dim, "qkv",
+            "does not fit its heads");
+    require(call, (q_norm == Py_None) == (k_norm == Py_None), "query and key", "must both have a norm, or neither");
+    layer->q_gain = read_norm(r, q_norm, "query norm", h->head_dim, &h->eps);
+    layer->k_gain = read_norm(r, k_norm, "key norm", h->head_dim, &h->eps);
+    h->q_gain = layer->q_gain.values, h->k_gain = layer->k_gain.values, h->dtype = call->dtype;
+    gk_read_rotation(call, h, inv_freq, "RoPE table");
+}
+
+void gk_read_trained_layer(gk_call *call, gk_trained_layer *layer, int32_t width, PyObject *description,
+                           PyObject *tensors, PyObject *gradients) {
+    PyObject *attention, *mlp;
+    int index, gelu, keeps_mixed;
+    if (!GK_UNPACK(call, description, "(iOOpp)", &index, &attention, &mlp, &gelu, &keeps_mixed)) return;
     char prefix[48];
     (void)snprintf(prefix, sizeof prefix, "model: layer %d's ", index);
     call->prefix = prefix;
     reader r = {call, tensors, gradients, (uint32_t)index * 4 * GK_MOST_ADAPTERS};
-    read_block(&r, &layer->attention, attention, "qkv", "o", width, h->q_heads * h->head_dim);
+    if (attention != Py_None) read_attention(&r, layer, attention, width);
     read_block(&r, &layer->mlp, mlp, "gate_up", "down", width, 0);
-    require(call, layer->attention.in.n == (h->q_heads + 2 * h->kv_heads) * h->head_dim, "qkv",
-            "does not fit its heads");
     require(call, layer->mlp.in.n == 2 * layer->mlp.out.k, "gate_up", "has an odd number of rows");
-    require(call, (q_gain < 0) == (k_gain < 0), "query and key", "must both have a norm, or neither");
-    layer->q_gain = parameter_of(&r, q_gain, "query norm", &h->head_dim, 0);
-    layer->k_gain = parameter_of(&r, k_gain, "key norm", &h->head_dim, 0);
-    h->q_gain = layer->q_gain.values, h->k_gain = layer->k_gain.values, h->dtype = call->dtype;
-    h->inv_freq = GK_VIEW(call, inv_freq, "RoPE table", GK_FLOAT32 | GK_OPTIONAL, h->head_dim / 2).data;
-    layer->keeps_mixed = keeps_mixed;
+    layer->activation = gelu ? GK_GELU : GK_SILU, layer->keeps_mixed = keeps_mixed;
     call->prefix = "";
 }

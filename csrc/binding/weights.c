@@ -41,22 +41,28 @@ static float scale_of(gk_call *call, float scale, const char *name) {
     return scale;
 }
 
-/* `pair` is (gain, eps). */
-static gk_norm norm_of(gk_call *call, PyObject *pair, const char *name, int64_t width) {
+/* `triple` is (gain, eps, whether the gain counts from one), or None. */
+static gk_norm norm_of(gk_call *call, PyObject *triple, const char *name, int64_t width) {
     PyObject *gain;
     gk_norm norm = {0};
-    if (GK_UNPACK(call, pair, "(Of)", &gain, &norm.eps)) norm.gain = GK_GAIN(call, gain, name, 0, width);
+    int from_one;
+    if (triple == Py_None || !GK_UNPACK(call, triple, "(Ofp)", &gain, &norm.eps, &from_one)) return norm;
+    norm.gain = GK_GAIN(call, gain, name, 0, width), norm.gain.from_one = from_one;
     return norm;
 }
 
-/* `out` takes as many values as the first matrix of `in` gives. */
-static gk_block block_of(gk_call *call, PyObject *tuple, gk_model *m, const expected *ins, const char *out_name) {
-    PyObject *norm, *in, *out;
+/* `out` takes `mixed` values, or with GK_ANY as many as the first matrix of `in` gives. */
+static gk_block block_of(gk_call *call, PyObject *tuple, gk_model *m, const expected *ins, const char *out_name,
+                         int64_t mixed) {
+    PyObject *norm, *in, *out, *after;
     gk_block block = {0};
-    if (!GK_UNPACK(call, tuple, "(OOOf)", &norm, &in, &out, &block.residual_scale)) return block;
+    if (!GK_UNPACK(call, tuple, "(O!OOfO)", &PyTuple_Type, &norm, &in, &out, &block.residual_scale, &after))
+        return block;
     block.norm = norm_of(call, norm, "norm", m->width);
+    block.after = norm_of(call, after, "norm of the output", m->width);
     block.in = projection_of(call, in, m, m->width, ins);
-    block.out = projection_of(call, out, m, block.in.matrices[0].n, (expected[]){{out_name, m->width}, {0}});
+    block.out = projection_of(call, out, m, mixed == GK_ANY ? block.in.matrices[0].n : (int32_t)mixed,
+                              (expected[]){{out_name, m->width}, {0}});
     block.residual_scale = scale_of(call, block.residual_scale, "residual scale");
     return block;
 }
@@ -68,44 +74,50 @@ static void refuse(gk_call *call, const char *fault) {
 
 /* The first layer sets the heads, and the others must match. */
 static gk_attention attention_of(gk_call *call, PyObject *tuple, gk_model *m) {
-    PyObject *block, *q_gain, *k_gain, *inv_freq;
+    PyObject *block, *q_norm, *k_norm, *inv_freq;
     gk_attention a = {0};
-    int q_heads, kv_heads, head_dim, window;
-    if (!GK_UNPACK(call, tuple, "(OiiifOOfOfi)", &block, &q_heads, &kv_heads, &head_dim, &a.scale, &q_gain, &k_gain,
-                   &a.head_eps, &inv_freq, &a.rope_scale, &window)) {
+    int q_heads, kv_heads, head_dim, window, gated;
+    if (!GK_UNPACK(call, tuple, "(OiiifOOOfip)", &block, &q_heads, &kv_heads, &head_dim, &a.scale, &q_norm, &k_norm,
+                   &inv_freq, &a.rope_scale, &window, &gated)) {
         return a;
     }
     if (q_heads < 1 || kv_heads < 1 || head_dim < 2) gk_call_fail(call, PyExc_ValueError, "model: it has no heads");
     if (m->head_dim == 0) m->q_heads = q_heads, m->kv_heads = kv_heads, m->head_dim = head_dim;
     if (q_heads != m->q_heads || kv_heads != m->kv_heads || head_dim != m->head_dim)
         refuse(call, "heads are not those of layer 0");
-    a.slides = window > 0;
+    a.slides = window > 0, a.gated = gated;
     if (m->window == 0 && a.slides) m->window = window;
     if (a.slides && window != m->window) refuse(call, "sliding window is not that of the layers before it");
     const int64_t q_width = (int64_t)q_heads * head_dim, kv_width = (int64_t)kv_heads * head_dim;
-    const expected ins[] = {{"query matrix", q_width}, {"key matrix", kv_width}, {"value matrix", kv_width}, {0}};
-    a.block = block_of(call, block, m, ins, "output matrix");
-    a.q_gain = GK_GAIN(call, q_gain, "query norm", GK_OPTIONAL, head_dim);
-    a.k_gain = GK_GAIN(call, k_gain, "key norm", GK_OPTIONAL, head_dim);
-    a.inv_freq = GK_VIEW(call, inv_freq, "RoPE table", GK_FLOAT32 | GK_OPTIONAL, head_dim / 2).data;
+    const expected ins[] = {
+        {"query matrix", q_width << a.gated}, {"key matrix", kv_width}, {"value matrix", kv_width}, {0}};
+    a.block = block_of(call, block, m, ins, "output matrix", q_width);
+    const gk_norm q = norm_of(call, q_norm, "query norm", head_dim), k = norm_of(call, k_norm, "key norm", head_dim);
+    a.q_gain = q.gain, a.k_gain = k.gain, a.head_eps = q.gain.data ? q.eps : k.eps;
+    gk_heads heads = {.head_dim = head_dim};
+    gk_read_rotation(call, &heads, inv_freq, "RoPE table");
+    a.inv_freq = heads.inv_freq, a.rotated = heads.rotated;
     return a;
 }
 
-static gk_layer layer_of(gk_call *call, PyObject *pair, gk_model *m) {
+static gk_layer layer_of(gk_call *call, PyObject *tuple, gk_model *m) {
     PyObject *attention, *mlp;
+    int gelu;
     gk_layer layer = {0};
-    if (!GK_UNPACK(call, pair, "(OO)", &attention, &mlp)) return layer;
+    if (!GK_UNPACK(call, tuple, "(OOp)", &attention, &mlp, &gelu)) return layer;
+    layer.activation = gelu ? GK_GELU : GK_SILU;
     layer.attention = attention_of(call, attention, m);
-    layer.mlp =
-        block_of(call, mlp, m, (expected[]){{"gate matrix", GK_ANY}, {"up matrix", GK_ANY}, {0}}, "down matrix");
+    layer.mlp = block_of(call, mlp, m, (expected[]){{"gate matrix", GK_ANY}, {"up matrix", GK_ANY}, {0}}, "down matrix",
+                         GK_ANY);
+    m->max_mixer_width = (int32_t)gk_max(m->max_mixer_width, gk_outputs(&layer.attention.block.in));
     m->max_mlp_width = (int32_t)gk_max(m->max_mlp_width, layer.mlp.out.k);
     return layer;
 }
 
 void gk_read_model(gk_call *call, PyObject *weights, gk_model *m) {
     PyObject *embedding, *tensors, *final_norm, *head;
-    if (!GK_UNPACK(call, weights, "(OfO!OOf)", &embedding, &m->embedding_scale, &PyTuple_Type, &tensors, &final_norm,
-                   &head, &m->logit_scale)) {
+    if (!GK_UNPACK(call, weights, "(OfO!O!Of)", &embedding, &m->embedding_scale, &PyTuple_Type, &tensors, &PyTuple_Type,
+                   &final_norm, &head, &m->logit_scale)) {
         return;
     }
     m->layer_count = (int32_t)PyTuple_Size(tensors);

@@ -146,11 +146,12 @@ static gk_status add_own_items(gk_context *ctx, gk_batch *batch, int32_t row, co
 }
 
 gk_status gk_batch_plan(gk_context *ctx, gk_batch *batch, gk_sequence *const *sequences, int32_t count, int32_t q_heads,
-                        int32_t kv_heads) {
+                        int32_t kv_heads, int32_t head_dim) {
     int32_t most_rows = GK_TILE_QUERIES / (q_heads / kv_heads);
     if (most_rows == 0) {
         return gk_fail(ctx, GK_UNSUPPORTED, "more than %d query heads to a KV head are not supported", GK_TILE_QUERIES);
     }
+    if (head_dim > GK_NARROW_HEAD) most_rows = (int32_t)gk_max(1, most_rows / 2);
     batch->rows.count = batch->items.count = batch->pages.count = batch->prompt_keys = batch->parts = 0;
     batch->groups.count = batch->branches.count = batch->stretches.count = batch->longest = 0;
     for (int32_t first = 0, end = 1; end <= count; end++) {

@@ -41,7 +41,7 @@ typedef struct {
 /* The plan holds while the sequences grow within the pages that they have now. Adjacent rows whose ancestors begin with
  * the same pages read those together. Rows come out live, with `token` and `id` zero. */
 gk_status gk_batch_plan(gk_context *ctx, gk_batch *batch, gk_sequence *const *sequences, int32_t count, int32_t q_heads,
-                        int32_t kv_heads);
+                        int32_t kv_heads, int32_t head_dim);
 void gk_batch_destroy(gk_batch *batch);
 
 static inline size_t gk_partial_bytes(const gk_batch *batch, int32_t q_heads, int32_t head_dim) {

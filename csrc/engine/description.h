@@ -17,9 +17,13 @@ typedef struct {
     gk_matrix lowering; /* [rank, k]: the first matrices of all their adapters, stacked; n is 0 with none */
 } gk_projection;
 
-/* What mixers and feed-forwards share: residual += residual_scale * out(f(in(norm(residual)))). */
+static inline int32_t gk_outputs(const gk_projection *p) {
+    return p->matrices[0].n + p->matrices[1].n + p->matrices[2].n;
+}
+
+/* What mixers and feed-forwards share: residual += residual_scale * after(out(f(in(norm(residual))))). */
 typedef struct {
-    gk_norm norm;
+    gk_norm norm, after; /* the second may have no gain, and is then left out */
     gk_projection in, out;
     float residual_scale;
 } gk_block;
@@ -29,12 +33,15 @@ typedef struct {
     gk_values q_gain, k_gain; /* or NULL */
     const float *inv_freq;    /* or NULL, in a layer without RoPE */
     float head_eps, rope_scale, scale;
-    bool slides; /* it has the model's window */
+    int32_t rotated; /* elements of a head */
+    bool gated;      /* each head of q is followed by the gate on its output */
+    bool slides;     /* it has the model's window */
 } gk_attention;
 
 typedef struct {
     gk_attention attention;
     gk_block mlp; /* SwiGLU: `in` gives the gate, then what it gates */
+    gk_activation activation;
 } gk_layer;
 
 /* The tiling for products of one shape. `n` counts the columns of `out`. */
@@ -52,7 +59,7 @@ typedef struct {
     int32_t layer_count, vocab, width;
     int32_t q_heads, kv_heads, head_dim; /* of every layer: the cache has one size of page, and a step one plan */
     int32_t window;                      /* of the layers that have one, or 0 */
-    int32_t max_mlp_width, max_rank;     /* over the layers */
+    int32_t max_mixer_width, max_mlp_width, max_rank; /* over the layers */
     gk_dtype dtype;
     const gk_tuned *tuned; /* host: what was measured to beat the default */
     int32_t tuned_count;

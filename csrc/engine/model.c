@@ -19,8 +19,6 @@ typedef struct {
     size_t bytes;
 } workspace;
 
-static int64_t qkv_width(const gk_model *m) { return (int64_t)(m->q_heads + 2 * m->kv_heads) * m->head_dim; }
-
 static workspace lay_out(const gk_context *ctx, const gk_model *m, int32_t tokens, int32_t lent, bool decode) {
     size_t element = gk_dtype_size(m->dtype), rows = (size_t)tokens;
     int64_t block = gk_min(tokens, ctx->backend->block_rows), head_rows = decode ? gk_min(tokens, GK_HEAD_ROWS) : 0;
@@ -33,8 +31,8 @@ static workspace lay_out(const gk_context *ctx, const gk_model *m, int32_t token
     w.low = gk_carve(&w.bytes, (size_t)(block * m->max_rank) * element);
 
     size_t attention_end = w.bytes, mlp_end = w.bytes, head_end = w.bytes;
-    w.lent = gk_carve(&attention_end, (rows + (size_t)lent) * (size_t)qkv_width(m) * element);
-    w.qkv = w.lent + (size_t)(lent * qkv_width(m)) * element;
+    w.lent = gk_carve(&attention_end, (rows + (size_t)lent) * (size_t)m->max_mixer_width * element);
+    w.qkv = w.lent + (size_t)lent * (size_t)m->max_mixer_width * element;
     w.attended = gk_carve(&attention_end, rows * (size_t)q_width * element);
     w.mlp = gk_carve(&mlp_end, (size_t)(block * m->max_mlp_width) * element);
     w.logits = gk_carve(&head_end, (size_t)(head_rows * m->vocab) * sizeof(float));
@@ -49,8 +47,9 @@ size_t gk_workspace_bytes(const gk_context *ctx, const gk_model *m, int32_t toke
 }
 
 double gk_flops_per_token(const gk_model *m) {
-    double columns = (double)m->layer_count * ((double)qkv_width(m) + (double)m->q_heads * m->head_dim);
-    for (int32_t i = 0; i < m->layer_count; i++) columns += 3.0 * m->layers[i].mlp.out.k;
+    double columns = 0;
+    for (const gk_layer *l = m->layers; l < m->layers + m->layer_count; l++)
+        columns += (double)gk_outputs(&l->attention.block.in) + l->attention.block.out.k + 3.0 * l->mlp.out.k;
     return 2 * m->width * columns;
 }
 
@@ -152,40 +151,50 @@ static consumer start_of(const gk_block *block, gk_linear_kind kind) {
 
 static float eps_of(consumer next) { return next.norm.eps / (next.unit * next.unit); }
 
-/* Norms the residual into `hidden`. The first call starts it from the embedding. */
-static gk_status norm(forward *f, consumer next) {
-    const bool first = f->norms++ == 0;
+/* Norms the residual into `hidden`. With no block that has just `ended`, it starts the residual from the embedding. */
+static gk_status norm(forward *f, const gk_block *ended, consumer next) {
+    const bool first = !ended;
+    f->norms++;
     const float rescale = (first ? f->model->embedding_scale : f->unit) / next.unit;
     f->unit = next.unit;
     announce(f, first ? "embed" : "norm");
-    return f->ctx->backend->norm(f->ctx, &(gk_norm_params){
-                                             .out = f->pass->workspace + f->at.hidden,
-                                             .residual = (float *)(f->pass->workspace + f->at.residual),
-                                             .table = f->model->embedding,
-                                             .tokens = first ? f->pass->inputs : NULL,
-                                             .token_stride = f->pass->input_stride,
-                                             .gain = next.norm.gain,
-                                             .eps = eps_of(next),
-                                             .rescale = rescale,
-                                             .rows = f->pass->tokens,
-                                             .width = f->model->width,
-                                             .dtype = f->model->dtype,
-                                         });
+    const gk_norm_params p = {
+        .out = f->pass->workspace + f->at.hidden,
+        .residual = (float *)(f->pass->workspace + f->at.residual),
+        .table = f->model->embedding,
+        .tokens = first ? f->pass->inputs : NULL,
+        .token_stride = f->pass->input_stride,
+        .gain = next.norm.gain,
+        .eps = eps_of(next),
+        .rescale = rescale,
+        .rows = f->pass->tokens,
+        .width = f->model->width,
+        .dtype = f->model->dtype,
+    };
+    if (first || !ended->after.gain.data) return f->ctx->backend->norm(f->ctx, &p);
+    return f->ctx->backend->add_norm(f->ctx,
+                                     &(gk_add_norm_params){p.residual, p.out, ended->after.gain, ended->after.eps, p});
 }
 
 /* Whether the products on both sides of a norm can do its work. float16 might overflow before the division. */
-static bool can_share_norm(forward *f, const gk_projection *producer, consumer next) {
+static bool can_share_norm(forward *f, const gk_block *ending, consumer next) {
     const int32_t rows = f->pass->tokens;
-    return f->decode && f->norms >= WHOLE_NORMS && f->model->dtype == GK_BF16 && next.unit == f->unit &&
+    return f->decode && !ending->after.gain.data && f->norms >= WHOLE_NORMS && f->model->dtype == GK_BF16 &&
+           next.unit == f->unit &&
            rows <= (next.kind == GK_LINEAR_LOGITS ? GK_HEAD_ROWS : f->ctx->backend->block_rows) &&
-           is_fused(product_of(f, producer, rows, GK_LINEAR_RESIDUAL)) &&
+           is_fused(product_of(f, &ending->out, rows, GK_LINEAR_RESIDUAL)) &&
            is_fused(product_of(f, next.projection, rows, next.kind));
 }
 
-/* Rows of the product that ends a block. With `shared`, it also does the next norm, but for the division. */
-static gk_status end_block(forward *f, const gk_projection *projection, const void *x, int32_t row, consumer next,
-                           bool shared) {
+/* Rows of the product that ends a block. With `shared`, it also does the next norm, but for the division.
+ * What a norm follows goes to `hidden`, whose rows have been read by now. */
+static gk_status end_block(forward *f, const gk_block *block, const void *x, int32_t row, consumer next, bool shared) {
+    const gk_projection *projection = &block->out;
     f->squares = (gk_squares){0};
+    if (block->after.gain.data) {
+        return multiply(f, row_of(f, f->at.hidden, row, f->model->width), projection, x,
+                        product_of(f, projection, block_at(f, row), GK_LINEAR_CONCAT));
+    }
     gk_linear_params p = product_of(f, projection, block_at(f, row), GK_LINEAR_RESIDUAL);
     if (shared) {
         p.fusion.gained = f->pass->workspace + f->at.hidden;
@@ -201,7 +210,7 @@ static gk_status end_block(forward *f, const gk_projection *projection, const vo
 static gk_status before_attention(forward *f, int32_t index, gk_heads *heads) {
     const gk_model *m = f->model;
     const gk_attention *attention = &m->layers[index].attention;
-    int64_t stride = qkv_width(m);
+    const int64_t stride = gk_outputs(&attention->block.in), q_width = attention->block.in.matrices[0].n;
     announce(f, "qkv");
     for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row)) {
         GK_TRY(multiply(f, row_of(f, f->at.qkv, row, stride), &attention->block.in,
@@ -210,8 +219,8 @@ static gk_status before_attention(forward *f, int32_t index, gk_heads *heads) {
     }
     *heads = (gk_heads){
         .q = row_of(f, f->at.qkv, 0, 0),
-        .k = row_of(f, f->at.qkv, m->q_heads, m->head_dim),
-        .v = row_of(f, f->at.qkv, m->q_heads + m->kv_heads, m->head_dim),
+        .k = row_of(f, f->at.qkv, 1, q_width),
+        .v = row_of(f, f->at.qkv, 1, q_width + attention->block.in.matrices[1].n),
         .q_stride = stride,
         .k_stride = stride,
         .v_stride = stride,
@@ -224,35 +233,52 @@ static gk_status before_attention(forward *f, int32_t index, gk_heads *heads) {
         .q_heads = m->q_heads,
         .kv_heads = m->kv_heads,
         .head_dim = m->head_dim,
+        .q_step = m->head_dim << attention->gated,
+        .rotated = attention->rotated,
         .dtype = m->dtype,
     };
     return GK_OK;
 }
 
+static gk_status gate_output(const forward *f, const gk_heads *heads) {
+    if (heads->q_step == heads->head_dim) return GK_OK;
+    char *attended = f->pass->workspace + f->at.attended;
+    return f->ctx->backend->output_gate(f->ctx,
+                                        &(gk_output_gate_params){.out = attended,
+                                                                 .attended = attended,
+                                                                 .gates = row_of(f, f->at.qkv, 1, heads->head_dim),
+                                                                 .gate_stride = heads->q_stride,
+                                                                 .tokens = f->pass->tokens,
+                                                                 .heads = heads->q_heads,
+                                                                 .head_dim = heads->head_dim,
+                                                                 .dtype = heads->dtype});
+}
+
 static gk_status after_attention(forward *f, int32_t index) {
     const gk_model *m = f->model;
     const gk_layer *layer = &m->layers[index];
-    const gk_projection *o = &layer->attention.block.out;
+    const gk_block *mixer = &layer->attention.block;
     consumer next = start_of(&layer->mlp, GK_LINEAR_SWIGLU);
-    bool shared = can_share_norm(f, o, next);
+    bool shared = can_share_norm(f, mixer, next);
     announce(f, "o");
     for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row)) {
-        GK_TRY(end_block(f, o, row_of(f, f->at.attended, row, o->k), row, next, shared));
+        GK_TRY(end_block(f, mixer, row_of(f, f->at.attended, row, mixer->out.k), row, next, shared));
     }
-    if (!shared) GK_TRY(norm(f, next));
+    if (!shared) GK_TRY(norm(f, mixer, next));
 
     next = index + 1 < m->layer_count ? start_of(&layer[1].attention.block, GK_LINEAR_CONCAT)
                                       : (consumer){m->final_norm, &m->head, GK_LINEAR_LOGITS, f->unit};
-    shared = can_share_norm(f, &layer->mlp.out, next);
+    shared = can_share_norm(f, &layer->mlp, next);
     for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row)) {
         char *mlp = f->pass->workspace + f->at.mlp;
         announce(f, "gate_up");
-        GK_TRY(multiply(f, mlp, &layer->mlp.in, row_of(f, f->at.hidden, row, m->width),
-                        product_of(f, &layer->mlp.in, block_at(f, row), GK_LINEAR_SWIGLU)));
+        gk_linear_params gated = product_of(f, &layer->mlp.in, block_at(f, row), GK_LINEAR_SWIGLU);
+        gated.activation = layer->activation;
+        GK_TRY(multiply(f, mlp, &layer->mlp.in, row_of(f, f->at.hidden, row, m->width), gated));
         announce(f, "down");
-        GK_TRY(end_block(f, &layer->mlp.out, mlp, row, next, shared));
+        GK_TRY(end_block(f, &layer->mlp, mlp, row, next, shared));
     }
-    return shared ? GK_OK : norm(f, next);
+    return shared ? GK_OK : norm(f, &layer->mlp, next);
 }
 
 /* Copies the lent keys and values to the rows before the chunk's own, and attends over both. */
@@ -262,11 +288,11 @@ static gk_status attend_chunk(const forward *f, gk_heads heads, const gk_chunk_a
     attention.scale = scale;
     const int32_t lent = f->pass->lent;
     const int64_t q_width = (int64_t)m->q_heads * m->head_dim;
-    heads.q = row_of(f, f->at.lent, 0, 0);
-    heads.k = row_of(f, f->at.lent, m->q_heads, m->head_dim);
-    heads.v = row_of(f, f->at.lent, m->q_heads + m->kv_heads, m->head_dim);
+    const size_t lent_bytes = (size_t)(lent * heads.q_stride) * gk_dtype_size(m->dtype);
+    heads.q = (char *)heads.q - lent_bytes, heads.k = (char *)heads.k - lent_bytes,
+    heads.v = (char *)heads.v - lent_bytes;
     if (lent > 0) GK_TRY(f->ctx->backend->gather(f->ctx, &(gk_gather_params){heads, kind->lent_slots, lent}));
-    attention.q = (gk_strided){heads.q, heads.q_stride, m->head_dim};
+    attention.q = (gk_strided){heads.q, heads.q_stride, heads.q_step};
     attention.k = (gk_strided){heads.k, heads.k_stride, m->head_dim};
     attention.v = (gk_strided){heads.v, heads.v_stride, m->head_dim};
     /* Lent tokens have no output, so theirs may lie over the end of qkv. */
@@ -280,13 +306,14 @@ gk_status gk_model_prefill(gk_context *ctx, const gk_model *m, const gk_pass *pa
     forward f = {.ctx = ctx, .model = m, .pass = pass, .at = lay_out(ctx, m, pass->tokens, pass->lent, false)};
     const double layer_flops = gk_flops_per_token(m) / m->layer_count * pass->tokens;
     double queued = 0;
-    GK_TRY(norm(&f, start_of(&m->layers[0].attention.block, GK_LINEAR_CONCAT)));
+    GK_TRY(norm(&f, NULL, start_of(&m->layers[0].attention.block, GK_LINEAR_CONCAT)));
     for (int32_t layer = 0; layer < m->layer_count; layer++) {
         GK_TRY(before_attention(&f, layer, &store.heads));
         GK_TRY(ctx->backend->rope_store(ctx, &store));
         if (layer == m->layer_count - 1) break; /* only its keys and values are needed */
         const gk_attention *attention = &m->layers[layer].attention;
         GK_TRY(attend_chunk(&f, store.heads, attention->slides ? &chunk->sliding : &chunk->whole, attention->scale));
+        GK_TRY(gate_output(&f, &store.heads));
         GK_TRY(after_attention(&f, layer));
 
         queued += layer_flops;
@@ -304,13 +331,14 @@ gk_status gk_model_decode(gk_context *ctx, const gk_model *m, const gk_pass *pas
     forward f = {.ctx = ctx, .model = m, .pass = pass, .at = lay_out(ctx, m, pass->tokens, 0, true), .decode = true};
     const int32_t window = attention.window;
     attention.out = pass->workspace + f.at.attended;
-    GK_TRY(norm(&f, start_of(&m->layers[0].attention.block, GK_LINEAR_CONCAT)));
+    GK_TRY(norm(&f, NULL, start_of(&m->layers[0].attention.block, GK_LINEAR_CONCAT)));
     for (int32_t layer = 0; layer < m->layer_count; layer++) {
         GK_TRY(before_attention(&f, layer, &attention.heads));
         attention.scale = m->layers[layer].attention.scale;
         attention.window = m->layers[layer].attention.slides ? window : 0;
         announce(&f, "attention");
         GK_TRY(ctx->backend->decode_attention(ctx, &attention));
+        GK_TRY(gate_output(&f, &attention.heads));
         GK_TRY(after_attention(&f, layer));
     }
 

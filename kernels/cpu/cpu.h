@@ -11,6 +11,8 @@
 size_t gk_cpu_linear_scratch(int64_t rows, int64_t k, int64_t swiglu_n);
 
 gk_status gk_cpu_norm(gk_context *ctx, const gk_norm_params *p);
+gk_status gk_cpu_add_norm(gk_context *ctx, const gk_add_norm_params *p);
+gk_status gk_cpu_output_gate(gk_context *ctx, const gk_output_gate_params *p);
 gk_status gk_cpu_linear(gk_context *ctx, const gk_linear_params *p);
 gk_status gk_cpu_rope_store(gk_context *ctx, const gk_rope_store_params *p);
 gk_status gk_cpu_gather(gk_context *ctx, const gk_gather_params *p);
@@ -58,6 +60,7 @@ static inline void gk_read_values(const gk_simd *simd, float *to, gk_values from
                                   gk_dtype dtype) {
     if (from.wide) dtype = GK_F32;
     simd->widen(to, gk_at(from.data, first, dtype), count, dtype);
+    for (int64_t i = 0; from.from_one && i < count; i++) to[i] += 1;
 }
 
 #endif

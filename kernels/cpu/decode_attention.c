@@ -91,7 +91,8 @@ static void attend_item(const gk_worker *worker, const void *job, int64_t task) 
         space->floor = gk_min(space->floor, floor);
         for (int64_t g = 0; g < group; g++) {
             space->floors[i * group + g] = floor;
-            const void *q = gk_at(heads->q, live[i] * heads->q_stride + (kv_head * group + g) * dim, heads->dtype);
+            const void *q =
+                gk_at(heads->q, live[i] * heads->q_stride + (kv_head * group + g) * heads->q_step, heads->dtype);
             gk_rotate_head(simd, staged->at[i * group + g], q, heads->q_gain, heads, &space->rotation);
         }
     }

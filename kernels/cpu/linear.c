@@ -179,7 +179,7 @@ static void linear_task(const gk_worker *worker, const void *argument, int64_t t
     multiply_patch(worker, result, job, matrix, &patch);
     if (p->kind == GK_LINEAR_SWIGLU) {
         multiply_patch(worker, space->products[1], job, matrix + 1, &patch);
-        worker->simd->swiglu(result, space->products[1], patch.rows * patch.columns);
+        worker->simd->swiglu(result, space->products[1], patch.rows * patch.columns, p->activation);
     }
     gk_dtype dtype = gk_output_dtype(p);
     for (int64_t row = 0; row < patch.rows; row++) {

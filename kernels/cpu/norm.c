@@ -28,3 +28,24 @@ static void norm_rows(const gk_worker *worker, const void *job, int64_t task) {
 gk_status gk_cpu_norm(gk_context *ctx, const gk_norm_params *p) {
     return gk_parallel(ctx, norm_rows, p, gk_ceil_div(p->rows, TASK_ROWS), 2 * sizeof(float) * (size_t)p->width);
 }
+
+static void add_rows(const gk_worker *worker, const void *job, int64_t task) {
+    const gk_add_norm_params *p = job;
+    const gk_simd *simd = worker->simd;
+    const int64_t width = p->then.width;
+    float *gain = worker->workspace, *line = gain + width;
+    gk_read_values(simd, gain, p->gain, 0, width, p->then.dtype);
+    for (int64_t row = task * TASK_ROWS; row < gk_min((task + 1) * TASK_ROWS, p->then.rows); row++) {
+        const int64_t first = row * width;
+        simd->widen(line, gk_at(p->branch, first, p->then.dtype), width, p->then.dtype);
+        const float inv_rms = 1 / sqrtf(simd->dot(line, line, width) / (float)width + p->eps);
+        for (int64_t i = 0; i < width; i++)
+            p->then.residual[first + i] = p->before[first + i] + line[i] * inv_rms * gain[i];
+    }
+    if (p->then.out) norm_rows(worker, &p->then, task);
+}
+
+gk_status gk_cpu_add_norm(gk_context *ctx, const gk_add_norm_params *p) {
+    return gk_parallel(ctx, add_rows, p, gk_ceil_div(p->then.rows, TASK_ROWS),
+                       2 * sizeof(float) * (size_t)p->then.width);
+}

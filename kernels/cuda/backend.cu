@@ -55,8 +55,9 @@ void describe(gk_context *ctx, char *text, size_t size) {
 gk_status supports(gk_context *ctx, gk_dtype dtype, int32_t head_dim) {
     if (dtype == GK_F32)
         return gk_fail(ctx, GK_UNSUPPORTED, "dtype float32 is not supported on a GPU: use bfloat16 or float16");
-    if (head_dim == 64 || head_dim == 128) return GK_OK;
-    return gk_fail(ctx, GK_UNSUPPORTED, "head size %d is not supported on a GPU, only 64 and 128", head_dim);
+    if (head_dim >= 16 && head_dim <= GK_MAX_HEAD_DIM && head_dim % 16 == 0) return GK_OK;
+    return gk_fail(ctx, GK_UNSUPPORTED, "head size %d is not supported on a GPU, only multiples of 16 up to %d",
+                   head_dim, GK_MAX_HEAD_DIM);
 }
 
 gk_status wait(gk_context *ctx) { return check(ctx, cudaStreamSynchronize(stream_of(ctx)), "wait"); }
@@ -133,6 +134,8 @@ gk_backend make_table() {
     table.can_tile = can_tile;
     table.tilings = tilings;
     table.norm = norm;
+    table.add_norm = add_norm;
+    table.output_gate = output_gate;
     table.linear = linear;
     table.rope_store = rope_store;
     table.gather = gather;

@@ -43,9 +43,11 @@ template <typename T> __device__ __forceinline__ float rounding_of(float weight)
     return static_cast<float>(static_cast<T>(weight)) - weight;
 }
 
-template <typename T> __device__ __forceinline__ float2 load2(gk_values from, int first) {
-    if (from.wide) return *reinterpret_cast<const float2 *>(static_cast<const float *>(from.data) + first);
-    return unpack2<T>(*reinterpret_cast<const uint32_t *>(static_cast<const T *>(from.data) + first));
+template <typename T> __device__ __forceinline__ float2 load_gains2(gk_values from, int first) {
+    const float2 x = from.wide
+                         ? *reinterpret_cast<const float2 *>(static_cast<const float *>(from.data) + first)
+                         : unpack2<T>(*reinterpret_cast<const uint32_t *>(static_cast<const T *>(from.data) + first));
+    return from.from_one ? make_float2(x.x + 1, x.y + 1) : x;
 }
 
 template <typename T> __device__ __forceinline__ void unpack8(float (&x)[8], uint4 bits) {
@@ -66,6 +68,13 @@ __device__ __forceinline__ void load8(float (&x)[8], const float *from) {
 template <typename T> __device__ __forceinline__ void load8(float (&x)[8], gk_values from, int64_t first) {
     if (from.wide) return load8(x, static_cast<const float *>(from.data) + first);
     load8(x, static_cast<const T *>(from.data) + first);
+}
+
+template <typename T> __device__ __forceinline__ void load_gains8(float (&x)[8], gk_values from, int first) {
+    load8<T>(x, from, first);
+    if (!from.from_one) return;
+#pragma unroll
+    for (int i = 0; i < 8; i++) x[i] += 1;
 }
 
 template <typename T> __device__ __forceinline__ void store8(T *to, const float (&x)[8]) {
@@ -193,12 +202,32 @@ template <typename Body> gk_status with_dtype(gk_dtype dtype, Body body) {
     return dtype == GK_F16 ? body(__half{}) : body(__nv_bfloat16{});
 }
 
-// Calls body(T{}, D) with the element type, and the head size as an integral constant.
-template <typename Body> gk_status with_dtype_and_head(gk_dtype dtype, int head_dim, Body body) {
+// What an attention kernel is built for. A plain one has heads of exactly D, all of it rotated, and no window. A
+// general one takes the rest: any multiple of 16 up to D, padded with zeros on the chip.
+template <int D_, bool GENERAL_> struct Head {
+    static constexpr int D = D_;
+    static constexpr bool GENERAL = GENERAL_;
+    __host__ __device__ static constexpr int size(int head_dim) { return GENERAL ? head_dim : D; }
+};
+
+inline bool is_plain_size(int head_dim) { return head_dim == 64 || head_dim == 128; }
+
+// These call body(T{}, Head{}).
+template <typename Body> gk_status with_plain_head(gk_dtype dtype, int head_dim, Body body) {
     return with_dtype(dtype, [&](auto element) {
-        return head_dim == 64 ? body(element, std::integral_constant<int, 64>{})
-                              : body(element, std::integral_constant<int, 128>{});
+        return head_dim == 64 ? body(element, Head<64, false>{}) : body(element, Head<128, false>{});
     });
+}
+
+template <typename Body> gk_status with_general_head(gk_dtype dtype, int head_dim, Body body) {
+    return with_dtype(dtype, [&](auto element) {
+        return head_dim <= GK_NARROW_HEAD ? body(element, Head<GK_NARROW_HEAD, true>{})
+                                          : body(element, Head<GK_MAX_HEAD_DIM, true>{});
+    });
+}
+
+template <typename Body> gk_status with_head(gk_dtype dtype, int head_dim, bool general, Body body) {
+    return general ? with_general_head(dtype, head_dim, body) : with_plain_head(dtype, head_dim, body);
 }
 
 } // namespace gk

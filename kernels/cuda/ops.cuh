@@ -15,11 +15,13 @@ bool can_tile(const gk_context *ctx, const gk_linear_params *p, const gk_tiling 
 int32_t tilings(const gk_context *ctx, const gk_linear_params *p, gk_tiling all[GK_MOST_TILINGS]);
 
 gk_status norm(gk_context *ctx, const gk_norm_params *p);
+gk_status add_norm(gk_context *ctx, const gk_add_norm_params *p);
 gk_status linear(gk_context *ctx, const gk_linear_params *p);
 gk_status rope_store(gk_context *ctx, const gk_rope_store_params *p);
 gk_status gather(gk_context *ctx, const gk_gather_params *p);
 gk_status shift(gk_context *ctx, const gk_shift_params *p);
 gk_status decode_attention(gk_context *ctx, const gk_decode_attention_params *p);
+gk_status output_gate(gk_context *ctx, const gk_output_gate_params *p);
 gk_status sample(gk_context *ctx, const gk_sample_params *p);
 gk_status dualkv_plan(gk_context *ctx, gk_dualkv_plan *plan, const gk_dualkv_shape *shape);
 gk_status dualkv_forward(gk_context *ctx, const gk_dualkv_params *p);

@@ -6,7 +6,7 @@ import grpokern
 from grpokern import UnsupportedError
 from models import assert_follows, hf_logprobs, joined, page_bytes, random_prompts, tiny_model
 
-SPECIAL = ["mistral", "ministral"]
+SPECIAL = ["ministral", "gemma3_text", "phi3"]
 
 
 @pytest.mark.parametrize("family", SPECIAL)

@@ -21,6 +21,7 @@ from test_score import assert_matches_stock, ragged
 
 pytestmark = pytest.mark.usefixtures("on_a_gpu")
 KINDS = {"RMSNorm", "SiLU", "rotary_pos_emb"}
+OTHER_KINDS = {"gemma3_text": {"GeluTanh", "rotary_pos_emb"}, "phi3": {"RMSNorm", "SiLU"}}
 
 
 @pytest.fixture
@@ -30,7 +31,7 @@ def load(tmp_path):
         model = AutoModelForCausalLM.from_pretrained(tmp_path)
         if not model.use_kernels:  # before they became the default
             model = AutoModelForCausalLM.from_pretrained(tmp_path, use_kernels=True)
-        assert kernelized(model) == KINDS
+        assert kernelized(model) == OTHER_KINDS.get(family, KINDS)
         return model
 
     return load
@@ -41,7 +42,7 @@ def test_rollouts_and_scores_in_either_mode(load, family):
     model, plain = load(family), tiny_model(family)
     for training in (False, True, False):
         kinds = kernelized(model.train(training))
-        assert kinds == KINDS - ({"SiLU"} if training else set())
+        assert kinds == OTHER_KINDS.get(family, KINDS) - ({"SiLU", "GeluTanh"} if training else set())
         assert_follows(plain, grpokern.generate(model, random_prompts(3, 20), n=2, max_new_tokens=5))
         with layer_calls() as calls:
             assert_matches_stock(model, ragged(), stock_model=plain)

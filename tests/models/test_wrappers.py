@@ -169,7 +169,7 @@ def borrow_forward(model):
         ),
         (lambda model: activate_neftune(model.train(), 5.0), "NEFTune"),
         (lambda model: torch.nn.utils.parametrizations.weight_norm(model.lm_head), "ParametrizedLinear"),
-        (lambda model: setattr(model.model.layers[1].mlp, "act_fn", torch.nn.GELU()), "act_fn is a .*GELU"),
+        (lambda model: setattr(model.model.layers[1].mlp, "act_fn", torch.nn.GELU()), "activation of .*mlp is a GELU"),
         (borrow_forward, "layers.1.mlp was replaced"),
     ],
 )

@@ -33,8 +33,9 @@ def rotated(x, positions, gain, inv_freq, rope_scale):
     if inv_freq is None:
         return x
     angles = (positions[:, None, None].float() * inv_freq).double()
-    a, b = x.chunk(2, -1)
-    return rope_scale * torch.cat([a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()], -1)
+    a, b, rest = x.tensor_split([len(inv_freq), 2 * len(inv_freq)], -1)
+    cos, sin = rope_scale * angles.cos(), rope_scale * angles.sin()
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1)
 
 
 def room_for(tree, steps):
@@ -67,7 +68,7 @@ def check(target, q_heads, kv_heads, head_dim, groups, *, norm=False, rope=True,
 
     for tree in groups:
         grow(tree, None, [])
-    inv_freq = 1e4 ** -torch.linspace(0, 1, head_dim // 2, device=target.device) if rope else None
+    inv_freq = 1e4 ** -torch.linspace(0, 1, int(rope * head_dim) // 2, device=target.device) if rope else None
     q_norm, k_norm = (1 + rand(head_dim) / 4, 1 + rand(head_dim) / 4) if norm else (None, None)
     if norm == "fp32 for k":
         k_norm = k_norm.float() * 1.001
@@ -102,10 +103,16 @@ def check(target, q_heads, kv_heads, head_dim, groups, *, norm=False, rope=True,
         assert stored_k[0, -steps:].isnan().all(), "another layer was written to"
 
 
-@pytest.mark.parametrize(("window", "head_dim"), [(1, 64), (16, 128), (37, 64), (600, 128)])
+@pytest.mark.parametrize(("window", "head_dim"), [(1, 64), (16, 128), (37, 256), (600, 96)])
 def test_a_window_is_counted_along_the_path(target, window, head_dim):
     groups = [(1100, [0, 15, 36, 590, 1300]), (21, [(300, [(5, [0, 3]), 20]), 17]), 0, 16]
     check(target, 6, 2, head_dim, groups, steps=2, window=window)
+
+
+@pytest.mark.parametrize(("head_dim", "share"), [(96, 1), (256, 1), (256, 0.25), (128, 0.75), (16, 1), (160, 0.5)])
+def test_other_head_sizes_and_partial_rope(target, head_dim, share):
+    groups = [(300, [0, 15, 16, 40, 3, 5, 7, 9, 11, 2]), (17, [0, 800]), 1]
+    check(target, 8, 2, head_dim, groups, norm=True, rope=share, rope_scale=1.2, steps=2)
 
 
 def test_pages_behind_a_window_are_not_read(target):
@@ -194,7 +201,7 @@ def test_far_positions(target):
     check(target, 1, 1, 64, [(40_000, [0, 3])])
 
 
-@pytest.mark.parametrize("head_dim", [8, 16, 32])
+@pytest.mark.parametrize("head_dim", [8, 24])
 def test_tiny_heads(target, head_dim):
     if target.device.type == "cuda":
         with pytest.raises(UnsupportedError, match=f"head size {head_dim}"):

@@ -145,7 +145,7 @@ def test_layouts(target, layout, heads):
         ("before tile edges", 200, (3, 1, 128)),
         ("chain", 7, (3, 1, 64)),
         ("caterpillar", 17, (2, 1, 128)),
-        ("forest", 33, (4, 2, 64)),
+        ("forest", 33, (4, 2, 256)),
     ],
     ids=str,
 )
@@ -170,7 +170,21 @@ def test_a_window_is_checked_shown_and_pickled():
 
 
 @pytest.mark.parametrize(
-    "heads", [(1, 1, 64), (14, 2, 64), (8, 2, 128), (5, 1, 128), (12, 1, 64), (11, 1, 128), (32, 2, 64)], ids=str
+    "heads",
+    [
+        (1, 1, 64),
+        (14, 2, 64),
+        (8, 2, 128),
+        (5, 1, 128),
+        (12, 1, 64),
+        (11, 1, 128),
+        (32, 2, 64),
+        (2, 2, 96),
+        (4, 1, 256),
+        (3, 1, 16),
+        (2, 1, 144),
+    ],
+    ids=str,
 )
 def test_head_ratios(target, heads):
     lengths, parents = groups([70, 19, 37, 18], [20, 45])
@@ -178,7 +192,7 @@ def test_head_ratios(target, heads):
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize("heads", [(14, 2, 64), (16, 4, 128)], ids=str)
+@pytest.mark.parametrize("heads", [(14, 2, 64), (16, 4, 128), (8, 2, 256)], ids=str)
 @pytest.mark.parametrize(
     "layout",
     [groups([700, *range(90, 250, 20)], [300, 257, 3, 400]), random_forest(1, 60, 130)],

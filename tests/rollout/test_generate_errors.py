@@ -93,7 +93,7 @@ def changed(change):
         (lambda: tiny_model("llama").model, "LlamaModel is not supported"),
         (lambda: model_with_limit(7), "past 7 tokens it scales its queries .* may have 8"),
         (lambda: tiny_model("qwen2", rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "RoPE type 'dynamic'"),
-        (lambda: tiny_model("qwen2", hidden_act="gelu"), "activation 'gelu'"),
+        (lambda: tiny_model("qwen2", hidden_act="gelu"), "activation of .*mlp is a GELUActivation"),
         (lambda: tiny_model("qwen2").to("meta"), "meta device"),
         (lambda: changed(lambda _, layer: layer.mlp.register_forward_hook(print)), "layers.1.mlp has a forward hook"),
         (lambda: changed(lambda model, _: model.register_forward_pre_hook(print)), "forward hook"),

@@ -388,7 +388,7 @@ def test_fp32_on_a_gpu_needs_autocast(gpu):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("part", ["input_layernorm", "self_attn.v_proj"])
+@pytest.mark.parametrize("part", ["input_layernorm", "self_attn.o_proj"])
 def test_code_inside_a_layer_still_runs(family, part):
     model = tiny_model(family)
     model.model.layers[1].get_submodule(part).register_forward_hook(lambda _, __, out: 2 * out)
@@ -472,6 +472,6 @@ def test_checkpointed_layers_run_twice_in_score_and_in_later_calls(family):
     assert made == dict.fromkeys(["forward", "recomputing"], len(model.model.layers))
 
     calls = []
-    model.model.layers[0].self_attn.q_proj.register_forward_hook(lambda *_: calls.append(1))
+    model.model.layers[0].input_layernorm.register_forward_hook(lambda *_: calls.append(1))
     model(torch.tensor([[1, 2, 3]]), use_cache=False).logits.sum().backward()
     assert len(calls) == 2

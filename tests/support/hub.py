@@ -26,6 +26,13 @@ class Silu(nn.Module):
         return nn.functional.silu(x.detach())
 
 
+class GeluTanh(nn.Module):
+    can_torch_compile, has_backward = True, False
+
+    def forward(self, x):
+        return nn.functional.gelu(x.detach(), approximate="tanh")
+
+
 class apply_rotary_transformers(nn.Module):
     can_torch_compile = True
 

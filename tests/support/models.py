@@ -29,6 +29,12 @@ ROWS = {
     "granitemoehybrid": (16, 128, SCALES | DENSE | {"tie_word_embeddings": True}),
     "ministral": (16, 64, {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}),
     "ministral3": (16, 64, {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}}),
+    "gemma3_text": (
+        16,
+        256,
+        {"sliding_window": 19, "layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 90},
+    ),
+    "phi3": (24, 96, {"sliding_window": 40, "partial_rotary_factor": 0.5}),
 }
 FAMILIES = list(ROWS)
 

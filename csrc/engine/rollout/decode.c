@@ -118,7 +118,7 @@ static gk_status list_riders(gk_context *ctx, gk_decoder *d, const gk_scheduler 
 static gk_status plan_batch(gk_context *ctx, gk_decoder *d, const gk_scheduler *s) {
     if (d->changes != s->changes) GK_TRY(list_riders(ctx, d, s));
     GK_TRY(gk_batch_plan(ctx, &d->batch, d->sequences.at, (int32_t)d->sequences.count, d->model->q_heads,
-                         d->model->kv_heads));
+                         d->model->kv_heads, d->model->head_dim));
     for (int64_t i = 0; i < d->riders.count; i++) {
         gk_row *row = &d->batch.rows.at[i];
         row->token = gk_sample_input(d->riders.at[i].sample, row->own);

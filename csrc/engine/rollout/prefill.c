@@ -225,7 +225,7 @@ static gk_status add_piece(chunk *c, piece p) {
 
 static bool overflows(const chunk *c, piece p) {
     const gk_model *m = c->model;
-    const int64_t row_bytes = (int64_t)(m->q_heads + 2 * m->kv_heads) * m->head_dim * (int64_t)gk_dtype_size(m->dtype);
+    const int64_t row_bytes = m->max_mixer_width * (int64_t)gk_dtype_size(m->dtype);
     return c->inputs.count + p.tokens > c->ctx->backend->block_rows >> c->shrunk ||
            (c->lent_slots.count + p.lent) * row_bytes > MOST_LENT_BYTES >> c->shrunk;
 }

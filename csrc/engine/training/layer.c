@@ -28,9 +28,19 @@ static void announce_rotation(const layer_run *r, const char *part, int passes) 
     gk_announce(&r->work, "rope", part, 0, passes * values);
 }
 
-static gk_strided heads_from(const gk_heads *heads, gk_array array, int64_t first_head) {
-    return (gk_strided){gk_corner(array, 0, first_head * heads->head_dim, heads->dtype).data, array.stride,
-                        heads->head_dim};
+typedef enum { Q, K, V } part_of_row;
+
+/* In rows of q, k and v. */
+static gk_strided heads_in(const gk_heads *heads, gk_array array, part_of_row part) {
+    const int64_t keys_at = (int64_t)heads->q_heads * heads->q_step,
+                  kv_width = (int64_t)heads->kv_heads * heads->head_dim;
+    const int64_t column = part == Q ? 0 : keys_at + (part == V) * kv_width;
+    return (gk_strided){gk_corner(array, 0, column, heads->dtype).data, array.stride,
+                        part == Q ? heads->q_step : heads->head_dim};
+}
+
+static gk_strided outputs_in(const gk_heads *heads, void *rows) {
+    return (gk_strided){rows, (int64_t)heads->q_heads * heads->head_dim, heads->head_dim};
 }
 
 static gk_dualkv_params attention_of(const layer_run *r, const gk_placed_plan *plan) {
@@ -38,10 +48,10 @@ static gk_dualkv_params attention_of(const layer_run *r, const gk_placed_plan *p
     const gk_layer_values *v = &r->at->values;
     const gk_trained_block *block = &r->layer->attention;
     const gk_array inner = gk_dense(v->attention.inner, block->in.n, false);
-    return (gk_dualkv_params){.out = heads_from(heads, gk_dense(v->attention.mixed, block->out.k, false), 0),
-                              .q = heads_from(heads, v->rotated, 0),
-                              .k = heads_from(heads, v->rotated, heads->q_heads),
-                              .v = heads_from(heads, inner, heads->q_heads + heads->kv_heads),
+    return (gk_dualkv_params){.out = outputs_in(heads, v->attended),
+                              .q = heads_in(heads, v->rotated, Q),
+                              .k = heads_in(heads, v->rotated, K),
+                              .v = heads_in(heads, inner, V),
                               .lse = v->lse,
                               .plan = plan->on_device,
                               .host_plan = plan->on_host,
@@ -60,12 +70,30 @@ static void announce_attention(const layer_run *r, const char *part, int passes)
     gk_announce(&r->work, "attention", part, 0, (double)passes * r->work.pass->tokens * (block->in.n + block->out.k));
 }
 
+/* Backward with `d_inner`, the gradient of the rows that hold the gates. */
+static gk_status gate_output(const layer_run *r, void *out, char *d_inner) {
+    if (!gk_gates_output(r->layer)) return GK_OK;
+    const gk_heads *heads = &r->layer->heads;
+    const size_t first = (size_t)heads->head_dim * gk_dtype_size(heads->dtype);
+    const gk_output_gate_params p = {.out = out,
+                                     .attended = r->at->values.attended,
+                                     .gates = (char *)r->at->values.attention.inner + first,
+                                     .d_gates = d_inner ? d_inner + first : NULL,
+                                     .gate_stride = r->layer->attention.in.n,
+                                     .tokens = r->work.pass->tokens,
+                                     .heads = heads->q_heads,
+                                     .head_dim = heads->head_dim,
+                                     .dtype = heads->dtype};
+    return r->work.ctx->backend->output_gate(r->work.ctx, &p);
+}
+
 static gk_gate_params gate_of(const layer_run *r) {
     const gk_block_values *v = &r->at->values.mlp;
     return (gk_gate_params){.both = v->inner,
                             .mixed = v->mixed,
                             .rows = r->work.pass->tokens,
                             .n = r->layer->mlp.out.k,
+                            .activation = r->layer->activation,
                             .dtype = r->work.pass->dtype};
 }
 
@@ -89,23 +117,31 @@ static gk_status begin_block(const layer_run *r, const gk_trained_block *block, 
     return gk_project(&r->work, &v->in, product, keeps_inner);
 }
 
-/* With no `out`, it stops short of the last product, which backward doesn't read. */
+/* With no `out`, it stops at what backward reads. */
 static gk_status end_block(const layer_run *r, const gk_trained_block *block, const gk_block_values *v,
                            const float *residual, float *out) {
+    const gk_pass *pass = r->work.pass;
     const gk_product_params product = {
         .out = out, .x = v->mixed, .finish = GK_FINISH_ADD, .residual = residual, .scale = block->residual_scale};
     GK_TRY(gk_lower(&r->work, &v->out, v->mixed));
-    return out ? gk_project(&r->work, &v->out, product, false) : GK_OK;
+    if (!block->after.values.data) return out ? gk_project(&r->work, &v->out, product, false) : GK_OK;
+
+    GK_TRY(gk_project(&r->work, &v->out, (gk_product_params){.out = v->branch, .x = v->mixed}, false));
+    if (!out) return GK_OK;
+    const gk_add_norm_params add = {
+        residual,
+        v->branch,
+        block->after.values,
+        block->after_eps,
+        {.residual = out, .rescale = 1, .rows = pass->tokens, .width = pass->width, .dtype = pass->dtype}};
+    gk_announce(&r->work, "norm", "", 0, residual_values(pass, 2, 1));
+    return pass->ctx->backend->add_norm(pass->ctx, &add);
 }
 
-static gk_status forward(layer_run *r, float *out, const float *residual, bool for_backward) {
+static gk_status attention_forward(const layer_run *r, const float *residual) {
     const gk_trained_layer *layer = r->layer;
     const gk_layer_values *v = &r->at->values;
-    gk_work *work = &r->work;
-    gk_stage(work, &v->attention.in), gk_stage(work, &v->attention.out);
-    gk_stage(work, &v->mlp.in), gk_stage(work, &v->mlp.out);
-    GK_TRY(gk_flush(work, "stage"));
-
+    const gk_work *work = &r->work;
     GK_TRY(begin_block(r, &layer->attention, &v->attention, residual, (gk_product_params){0}, true));
     if (rotates(&layer->heads)) {
         const gk_rotate_params rotation = rotation_of(r, v->rotated);
@@ -115,11 +151,24 @@ static gk_status forward(layer_run *r, float *out, const float *residual, bool f
     const gk_dualkv_params attention = attention_of(r, &work->pass->forward_plan);
     announce_attention(r, "", 1);
     GK_TRY(work->ctx->backend->dualkv_forward(work->ctx, &attention));
-    GK_TRY(end_block(r, &layer->attention, &v->attention, residual, v->middle));
+    GK_TRY(gate_output(r, v->attention.mixed, NULL));
+    return end_block(r, &layer->attention, &v->attention, residual, v->middle);
+}
 
+static gk_status forward(layer_run *r, float *out, const float *residual, bool for_backward) {
+    const gk_trained_layer *layer = r->layer;
+    const gk_layer_values *v = &r->at->values;
+    gk_work *work = &r->work;
+    gk_stage(work, &v->attention.in), gk_stage(work, &v->attention.out);
+    gk_stage(work, &v->mlp.in), gk_stage(work, &v->mlp.out);
+    GK_TRY(gk_flush(work, "stage"));
+    if (gk_attends(layer)) {
+        GK_TRY(attention_forward(r, residual));
+        residual = v->middle;
+    }
     const gk_product_params gated = {.finish = GK_FINISH_GATE, .gate = gate_of(r)};
-    GK_TRY(begin_block(r, &layer->mlp, &v->mlp, v->middle, gated, for_backward));
-    return end_block(r, &layer->mlp, &v->mlp, v->middle, out);
+    GK_TRY(begin_block(r, &layer->mlp, &v->mlp, residual, gated, for_backward));
+    return end_block(r, &layer->mlp, &v->mlp, residual, out);
 }
 
 /* ---- Backward ---- */
@@ -153,10 +202,11 @@ static gk_status attend_backward(layer_run *r) {
     const gk_heads *heads = &layer->heads;
     const gk_array d_inner = gk_dense(r->at->d_attention.inner, layer->attention.in.n, false);
     gk_dualkv_params attention = attention_of(r, &work->pass->backward_plan);
-    attention.d_out = heads_from(heads, gk_dense(r->at->d_attention.mixed, layer->attention.out.k, false), 0);
-    attention.dq = heads_from(heads, d_inner, 0), attention.dk = heads_from(heads, d_inner, heads->q_heads);
-    attention.dv = heads_from(heads, d_inner, heads->q_heads + heads->kv_heads);
+    attention.d_out = outputs_in(heads, r->at->d_attention.mixed);
+    attention.dq = heads_in(heads, d_inner, Q), attention.dk = heads_in(heads, d_inner, K);
+    attention.dv = heads_in(heads, d_inner, V);
     announce_attention(r, "backward", 2);
+    GK_TRY(gate_output(r, r->at->d_attention.mixed, d_inner.data));
     GK_TRY(work->ctx->backend->dualkv_backward(work->ctx, &attention));
     if (!rotates(heads)) return GK_OK;
 
@@ -169,30 +219,65 @@ static gk_status attend_backward(layer_run *r) {
     return work->ops->rotate_backward(work->ctx, &rotation);
 }
 
-static gk_status backward(layer_run *r, float *d_residual, const float *residual, const float *d_out) {
+/* Fills in d_y for a block that norms its output. */
+static gk_status branch_backward(layer_run *r, const gk_trained_block *block, const gk_block_values *v,
+                                 const gk_block_gradients *d, const float *d_sum) {
+    const gk_pass *pass = r->work.pass;
+    const gk_branch_backward_params p = {.d_branch = r->at->d_y,
+                                         .d_gain = block->after.gradient ? d->after : NULL,
+                                         .d_sum = d_sum,
+                                         .branch = v->branch,
+                                         .gain = block->after.values,
+                                         .workspace = r->work.workspace,
+                                         .rows = pass->tokens,
+                                         .width = pass->width,
+                                         .eps = block->after_eps,
+                                         .dtype = pass->dtype};
+    gk_queue_gradient(&r->work, block->after, gk_dense(d->after, 0, true), 1, pass->width, 1);
+    gk_announce(&r->work, "norm", "backward", 0, residual_values(pass, 1, 2));
+    return r->work.ops->branch_backward(pass->ctx, &p);
+}
+
+static gk_status mlp_backward(layer_run *r, float *d_residual, const float *residual, const float *d_out) {
     const gk_trained_layer *layer = r->layer;
     const gk_layout *at = r->at;
     const gk_layer_values *v = &at->values;
     const int32_t tokens = r->work.pass->tokens, width = r->work.pass->width;
-    const gk_array d_y = gk_dense(at->d_y, width, false);
-    gk_queue(&r->work, gk_whole_move(d_y, gk_dense(d_out, width, true), tokens, width, layer->mlp.residual_scale));
-    GK_TRY(gk_flush(&r->work, "round"));
-
+    if (layer->mlp.after.values.data) {
+        GK_TRY(branch_backward(r, &layer->mlp, &v->mlp, &at->d_mlp, d_out));
+    } else {
+        const gk_array d_y = gk_dense(at->d_y, width, false);
+        gk_queue(&r->work, gk_whole_move(d_y, gk_dense(d_out, width, true), tokens, width, layer->mlp.residual_scale));
+        GK_TRY(gk_flush(&r->work, "round"));
+    }
     gk_product_params gated = {.finish = GK_FINISH_GATE_BACKWARD, .gate = gate_of(r)};
     gated.gate.d_both = at->d_mlp.inner, gated.gate.d_mixed = at->d_mlp.mixed;
     if (v->has_mixed || !gk_needs_input(&layer->mlp.out)) gated.gate.mixed = NULL;
-    gk_norm_backward_params norm = {.d_residual = d_residual,
-                                    .rounded = at->d_y,
-                                    .d_sum = d_out,
-                                    .residual = v->middle,
-                                    .rounded_scale = layer->attention.residual_scale};
+    const gk_norm_backward_params norm = {.d_residual = d_residual,
+                                          .rounded =
+                                              gk_attends(layer) && !layer->attention.after.values.data ? at->d_y : NULL,
+                                          .d_sum = d_out,
+                                          .residual = residual,
+                                          .rounded_scale = layer->attention.residual_scale};
     GK_TRY(begin_backward(r, &v->mlp, &at->d_mlp, gated));
-    GK_TRY(end_backward(r, &layer->mlp, &v->mlp, &at->d_mlp, norm));
+    return end_backward(r, &layer->mlp, &v->mlp, &at->d_mlp, norm);
+}
 
-    norm = (gk_norm_backward_params){.d_residual = d_residual, .d_sum = d_residual, .residual = residual};
-    GK_TRY(begin_backward(r, &v->attention, &at->d_attention, (gk_product_params){0}));
+static gk_status attention_backward(layer_run *r, float *d_residual, const float *residual) {
+    const gk_trained_block *block = &r->layer->attention;
+    const gk_block_values *v = &r->at->values.attention;
+    const gk_block_gradients *d = &r->at->d_attention;
+    const gk_norm_backward_params norm = {.d_residual = d_residual, .d_sum = d_residual, .residual = residual};
+    if (block->after.values.data) GK_TRY(branch_backward(r, block, v, d, d_residual));
+    GK_TRY(begin_backward(r, v, d, (gk_product_params){0}));
     GK_TRY(attend_backward(r));
-    GK_TRY(end_backward(r, &layer->attention, &v->attention, &at->d_attention, norm));
+    return end_backward(r, block, v, d, norm);
+}
+
+static gk_status backward(layer_run *r, float *d_residual, const float *residual, const float *d_out) {
+    const bool attends = gk_attends(r->layer);
+    GK_TRY(mlp_backward(r, d_residual, attends ? r->at->values.middle : residual, d_out));
+    if (attends) GK_TRY(attention_backward(r, d_residual, residual));
     return gk_flush(&r->work, "small gradients");
 }
 

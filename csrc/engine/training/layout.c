@@ -5,18 +5,20 @@ static gk_block_values block_values(gk_room *room, const gk_pass *pass, const gk
     v.out = gk_operands_in(room, pass, &block->out);
     v.inner = gk_take_rows(room, pass, block->in.n);
     if (mixed) v.mixed = gk_take_rows(room, pass, block->out.k);
+    if (block->after.values.data) v.branch = gk_take_rows(room, pass, pass->width);
     return v;
 }
 
 static gk_layer_values layer_values(gk_room *room, const gk_pass *pass, const gk_trained_layer *layer, bool mixed) {
     const gk_heads *heads = &layer->heads;
-    const int64_t rotated = (int64_t)(heads->q_heads + heads->kv_heads) * heads->head_dim;
+    const int64_t rotated = (int64_t)heads->q_heads * heads->q_step + (int64_t)heads->kv_heads * heads->head_dim;
     gk_layer_values v = {.attention = block_values(room, pass, &layer->attention, true), .has_mixed = mixed};
     v.mlp = block_values(room, pass, &layer->mlp, mixed);
     v.rotated = heads->q_gain.data ? gk_dense(gk_take_rows(room, pass, rotated), rotated, false)
                                    : gk_dense(v.attention.inner, layer->attention.in.n, false);
+    v.attended = gk_gates_output(layer) ? gk_take_rows(room, pass, layer->attention.out.k) : v.attention.mixed;
     v.lse = gk_take(room, (int64_t)heads->q_heads * pass->tokens, sizeof(float));
-    v.middle = gk_take(room, (int64_t)pass->tokens * pass->width, sizeof(float));
+    if (gk_attends(layer)) v.middle = gk_take(room, (int64_t)pass->tokens * pass->width, sizeof(float));
     return v;
 }
 
@@ -24,6 +26,7 @@ static gk_block_gradients small_gradients(gk_room *room, const gk_pass *pass, co
     gk_block_gradients d = {.in = gk_operand_gradients_in(room, pass, &block->in)};
     d.out = gk_operand_gradients_in(room, pass, &block->out);
     d.gain = gk_take(room, pass->width, sizeof(float));
+    d.after = gk_take(room, pass->width, sizeof(float));
     return d;
 }
 

@@ -7,13 +7,15 @@
 /* What backward reads of a block's forward. The norm's output is cheap to make again. */
 typedef struct {
     gk_operands in, out;
-    void *inner; /* what `in` gives */
-    void *mixed; /* what `out` takes */
+    void *inner;  /* what `in` gives */
+    void *mixed;  /* what `out` takes */
+    void *branch; /* what it gives, if a norm follows */
 } gk_block_values;
 
 typedef struct {
     gk_block_values attention, mlp;
     gk_array rotated; /* q and k: within attention.inner, unless head norms need that as it was */
+    void *attended;   /* attention.mixed, unless a gate comes between */
     float *lse;       /* [q_heads, tokens] */
     float *middle;    /* the residual between the blocks */
     bool has_mixed;   /* mlp.mixed outlives forward */
@@ -21,7 +23,7 @@ typedef struct {
 
 typedef struct {
     gk_operand_gradients in, out;
-    float *gain; /* [width] */
+    float *gain, *after; /* [width] */
     void *inner, *mixed;
 } gk_block_gradients;
 

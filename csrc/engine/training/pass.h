@@ -36,18 +36,24 @@ typedef struct {
 
 /* As gk_block. */
 typedef struct {
-    gk_parameter gain;
+    gk_parameter gain, after; /* with the second, residual_scale is 1 */
     gk_trained_projection in, out;
-    float eps, residual_scale;
+    float eps, after_eps, residual_scale;
 } gk_trained_block;
 
 typedef struct {
-    gk_trained_block attention, mlp;
+    gk_trained_block attention, mlp; /* the first is all zeros where the caller runs the mixer */
+    gk_activation activation;
     gk_heads heads; /* without its arrays */
     gk_parameter q_gain, k_gain;
     float scale;
     bool keeps_mixed; /* the gate's output, which backward otherwise makes again */
 } gk_trained_layer;
+
+static inline bool gk_attends(const gk_trained_layer *layer) { return layer->attention.in.count > 0; }
+static inline bool gk_gates_output(const gk_trained_layer *layer) {
+    return layer->heads.q_step > layer->heads.head_dim;
+}
 
 typedef struct {
     gk_context *ctx;

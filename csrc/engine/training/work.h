@@ -4,8 +4,8 @@
 
 #include "pass.h"
 
-/* For each of four projections, three weights, three biases and the adapters' two matrices; and four gains. */
-enum { GK_MOST_MOVES = 4 * (6 + 2 * GK_MOST_ADAPTERS) + 4 };
+/* For each of four projections, three weights, three biases and the adapters' two matrices; and six gains. */
+enum { GK_MOST_MOVES = 4 * (6 + 2 * GK_MOST_ADAPTERS) + 6 };
 
 typedef struct {
     const gk_pass *pass;

@@ -6,7 +6,7 @@
 
 void gk_rotation_at(gk_rotation *rotation, const gk_heads *heads, int64_t position) {
     if (!heads->inv_freq) return;
-    for (int32_t i = 0; i < heads->head_dim / 2; i++) {
+    for (int32_t i = 0; i < heads->rotated / 2; i++) {
         float angle = (float)position * heads->inv_freq[i];
         rotation->cos[i] = cosf(angle) * heads->rope_scale;
         rotation->sin[i] = sinf(angle) * heads->rope_scale;
@@ -15,7 +15,7 @@ void gk_rotation_at(gk_rotation *rotation, const gk_heads *heads, int64_t positi
 
 void gk_rotate_head(const gk_simd *simd, float *out, const void *head, gk_values gain, const gk_heads *heads,
                     const gk_rotation *rotation) {
-    const int32_t dim = heads->head_dim, half = dim / 2;
+    const int32_t dim = heads->head_dim, half = heads->rotated / 2;
     simd->widen(out, head, dim, heads->dtype);
     if (gain.data) {
         float wide_gain[GK_MAX_HEAD_DIM];
@@ -47,7 +47,7 @@ static void rope_store_token(const gk_worker *worker, const void *job, int64_t t
     gk_rotation_at(rotation, heads, p->positions[token]);
 
     for (int64_t head = 0; head < heads->q_heads; head++) {
-        void *q = gk_at(heads->q, token * heads->q_stride + head * dim, heads->dtype);
+        void *q = gk_at(heads->q, token * heads->q_stride + head * heads->q_step, heads->dtype);
         rotate_in_place(worker->simd, q, heads->q_gain, heads, rotation);
     }
     for (int64_t head = 0; head < heads->kv_heads; head++) {

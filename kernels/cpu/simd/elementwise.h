@@ -1,4 +1,4 @@
-/* Conversions between fp32 and the storage dtype, and the SwiGLU activation. */
+/* Conversions between fp32 and the storage dtype, and the activations. */
 #ifndef GK_CPU_SIMD_ELEMENTWISE_H
 #define GK_CPU_SIMD_ELEMENTWISE_H
 
@@ -55,21 +55,31 @@ INLINE vec sigmoid_of(vec x) {
     return choose(x < 0, small, splat(1)) / (small + 1);
 }
 
-static TARGET void swiglu(float *gate, const float *up, int64_t count) {
+static TARGET void sigmoids(float *x, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES) store_some(x + i, count - i, sigmoid_of(load_some(x + i, count - i, 0)));
+}
+
+/* The activation is x times this. */
+INLINE vec opening(vec x, gk_activation activation) {
+    return sigmoid_of(activation == GK_GELU ? x * (GK_GELU_LINEAR + GK_GELU_CUBIC * x * x) : x);
+}
+
+static TARGET void swiglu(float *gate, const float *up, int64_t count, gk_activation activation) {
     for (int64_t i = 0; i < count; i += LANES) {
         vec x = load_some(gate + i, count - i, 0);
-        store_some(gate + i, count - i, x * sigmoid_of(x) * load_some(up + i, count - i, 0));
+        store_some(gate + i, count - i, x * opening(x, activation) * load_some(up + i, count - i, 0));
     }
 }
 
-static TARGET void swiglu_gradient(float *gate, float *up, float *mixed, int64_t count) {
+static TARGET void swiglu_gradient(float *gate, float *up, float *mixed, int64_t count, gk_activation activation) {
     for (int64_t i = 0; i < count; i += LANES) {
         const int64_t left = count - i;
         vec x = load_some(gate + i, left, 0), y = load_some(up + i, left, 0), d = load_some(mixed + i, left, 0);
-        vec sigmoid = sigmoid_of(x), silu = x * sigmoid;
-        store_some(gate + i, left, d * y * (sigmoid + silu * (1 - sigmoid)));
-        store_some(up + i, left, d * silu);
-        store_some(mixed + i, left, silu * y);
+        vec open = opening(x, activation), active = x * open, bend = active * (1 - open);
+        if (activation == GK_GELU) bend *= GK_GELU_LINEAR + 3 * GK_GELU_CUBIC * x * x;
+        store_some(gate + i, left, d * y * (open + bend));
+        store_some(up + i, left, d * active);
+        store_some(mixed + i, left, active * y);
     }
 }
 

@@ -62,10 +62,11 @@ typedef struct {
     void (*widen_unordered)(float *to, const void *from, int64_t count, gk_dtype dtype);
     /* Rounds to nearest even. */
     void (*narrow)(void *to, const float *from, int64_t count, gk_dtype dtype);
-    /* gate = silu(gate) * up. */
-    void (*swiglu)(float *gate, const float *up, int64_t count);
+    /* gate = activation(gate) * up. */
+    void (*swiglu)(float *gate, const float *up, int64_t count, gk_activation activation);
     /* `mixed` comes as the gradient of that, and leaves as its value. The other two become their gradients. */
-    void (*swiglu_gradient)(float *gate, float *up, float *mixed, int64_t count);
+    void (*swiglu_gradient)(float *gate, float *up, float *mixed, int64_t count, gk_activation activation);
+    void (*sigmoid)(float *x, int64_t count);
 
     /* The largest value, or NaN if there is one. */
     float (*peak)(const float *x, int64_t count);

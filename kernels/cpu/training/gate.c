@@ -6,7 +6,7 @@ static void forward_row(const gk_worker *worker, const void *job, int64_t row) {
     const int64_t n = p->n;
     float *both = worker->workspace;
     worker->simd->widen(both, gk_at(p->both, row * 2 * n, p->dtype), 2 * n, p->dtype);
-    worker->simd->swiglu(both, both + n, n);
+    worker->simd->swiglu(both, both + n, n, p->activation);
     worker->simd->narrow(gk_at(p->mixed, row * n, p->dtype), both, n, p->dtype);
 }
 
@@ -17,7 +17,7 @@ static void backward_row(const gk_worker *worker, const void *job, int64_t row) 
     float *both = worker->workspace, *mixed = both + 2 * n;
     simd->widen(both, gk_at(p->both, row * 2 * n, p->dtype), 2 * n, p->dtype);
     simd->widen(mixed, gk_at(p->d_mixed, row * n, p->dtype), n, p->dtype);
-    simd->swiglu_gradient(both, both + n, mixed, n);
+    simd->swiglu_gradient(both, both + n, mixed, n, p->activation);
     simd->narrow(gk_at(p->d_both, row * 2 * n, p->dtype), both, 2 * n, p->dtype);
     if (p->mixed) simd->narrow(gk_at(p->mixed, row * n, p->dtype), mixed, n, p->dtype);
 }

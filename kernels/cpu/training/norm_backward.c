@@ -1,4 +1,4 @@
-/* The gradient of the residual's RMS norm, a row at a time. Bound by cache bandwidth. */
+/* The gradients of the RMS norms before and after a block, a row at a time. Bound by cache bandwidth. */
 #include "ops.h"
 
 #include <math.h>
@@ -35,4 +35,20 @@ static void backward_row(const gk_worker *worker, const void *job, int64_t row, 
 
 gk_status gk_cpu_norm_backward(gk_context *ctx, const gk_norm_backward_params *p) {
     return gk_sum_over_rows(ctx, backward_row, p, p->rows, 3 * sizeof(float) * (size_t)p->width, p->d_gain, p->width);
+}
+
+static void branch_row(const gk_worker *worker, const void *job, int64_t row, float *d_gain) {
+    const gk_branch_backward_params *p = job;
+    const gk_simd *simd = worker->simd;
+    const int64_t width = p->width, first = row * width;
+    float *gain = worker->workspace, *x = gain + width, *d = x + width;
+    gk_read_values(simd, gain, p->gain, 0, width, p->dtype);
+    simd->widen(x, gk_at(p->branch, first, p->dtype), width, p->dtype);
+    simd->widen(d, p->d_sum + first, width, GK_F32);
+    gk_norm_gradient(simd, d, d_gain, x, gain, width, p->eps);
+    simd->narrow(gk_at(p->d_branch, first, p->dtype), d, width, p->dtype);
+}
+
+gk_status gk_cpu_branch_backward(gk_context *ctx, const gk_branch_backward_params *p) {
+    return gk_sum_over_rows(ctx, branch_row, p, p->rows, 3 * sizeof(float) * (size_t)p->width, p->d_gain, p->width);
 }

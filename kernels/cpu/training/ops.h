@@ -9,6 +9,7 @@ gk_status gk_cpu_convert(gk_context *ctx, const gk_move *moves, int32_t count, g
 gk_status gk_cpu_multiply(gk_context *ctx, const gk_multiply_params *p);
 gk_status gk_cpu_sum_rows(gk_context *ctx, const gk_sum_rows_params *p);
 gk_status gk_cpu_norm_backward(gk_context *ctx, const gk_norm_backward_params *p);
+gk_status gk_cpu_branch_backward(gk_context *ctx, const gk_branch_backward_params *p);
 gk_status gk_cpu_rotate_forward(gk_context *ctx, const gk_rotate_params *p);
 gk_status gk_cpu_rotate_backward(gk_context *ctx, const gk_rotate_params *p);
 gk_status gk_cpu_gate_forward(gk_context *ctx, const gk_gate_params *p);

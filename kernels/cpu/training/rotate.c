@@ -3,6 +3,10 @@
 #include "cpu/rope/rope.h"
 #include "ops.h"
 
+static int64_t column_of(const gk_heads *heads, int64_t head) {
+    return head * heads->head_dim + gk_min(head, heads->q_heads) * (heads->q_step - heads->head_dim);
+}
+
 static void forward_token(const gk_worker *worker, const void *job, int64_t token) {
     const gk_rotate_params *p = job;
     const gk_heads *heads = &p->heads;
@@ -11,9 +15,9 @@ static void forward_token(const gk_worker *worker, const void *job, int64_t toke
     gk_rotation_at(rotation, heads, p->positions[token]);
     for (int64_t head = 0; head < heads->q_heads + heads->kv_heads; head++) {
         float x[GK_MAX_HEAD_DIM];
-        const void *raw = gk_corner(p->raw, token, head * dim, heads->dtype).data;
+        const void *raw = gk_corner(p->raw, token, column_of(heads, head), heads->dtype).data;
         gk_rotate_head(worker->simd, x, raw, head < heads->q_heads ? heads->q_gain : heads->k_gain, heads, rotation);
-        gk_write_row(worker->simd, p->rotated, token, head * dim, x, dim, heads->dtype);
+        gk_write_row(worker->simd, p->rotated, token, column_of(heads, head), x, dim, heads->dtype);
     }
 }
 
@@ -26,15 +30,15 @@ static void backward_token(const gk_worker *worker, const void *job, int64_t tok
     gk_rotation_at(rotation, heads, -p->positions[token]); /* the transpose turns the other way */
     for (int64_t head = 0; head < heads->q_heads + heads->kv_heads; head++) {
         float d[GK_MAX_HEAD_DIM], x[GK_MAX_HEAD_DIM], gain[GK_MAX_HEAD_DIM];
-        const void *d_rotated = gk_corner(p->rotated, token, head * dim, heads->dtype).data;
+        const void *d_rotated = gk_corner(p->rotated, token, column_of(heads, head), heads->dtype).data;
         gk_rotate_head(simd, d, d_rotated, (gk_values){0}, heads, rotation);
         if (heads->q_gain.data) {
             const bool is_key = head >= heads->q_heads;
             gk_read_values(simd, gain, is_key ? heads->k_gain : heads->q_gain, 0, dim, heads->dtype);
-            gk_read_row(simd, x, p->raw, token, head * dim, dim, heads->dtype);
+            gk_read_row(simd, x, p->raw, token, column_of(heads, head), dim, heads->dtype);
             gk_norm_gradient(simd, d, d_gains + is_key * dim, x, gain, dim, heads->eps);
         }
-        gk_write_row(simd, p->rotated, token, head * dim, d, dim, heads->dtype);
+        gk_write_row(simd, p->rotated, token, column_of(heads, head), d, dim, heads->dtype);
     }
 }
 

@@ -6,6 +6,7 @@ const gk_training_ops gk_cpu_training = {
     .multiply = gk_cpu_multiply,
     .sum_rows = gk_cpu_sum_rows,
     .norm_backward = gk_cpu_norm_backward,
+    .branch_backward = gk_cpu_branch_backward,
     .rotate_forward = gk_cpu_rotate_forward,
     .rotate_backward = gk_cpu_rotate_backward,
     .gate_forward = gk_cpu_gate_forward,

@@ -18,6 +18,25 @@ namespace {
 
 template <int D> constexpr int PAGE_BYTES = 2 * GK_PAGE *D * 2; // keys, then values
 
+__device__ __forceinline__ int first_seen(const gk_decode_attention_params &p, const gk_row &row) {
+    return p.window ? row.shared + row.own + 1 - p.window : 0;
+}
+
+// Without the pages that are behind the window of every live row.
+__device__ __forceinline__ gk_attention_item trimmed(const gk_decode_attention_params &p, gk_attention_item item) {
+    int floor = INT32_MAX;
+    for (int row = threadIdx.x % WARP; row < item.rows; row += WARP) {
+        if (p.rows[item.row + row].state == GK_ROW_LIVE) floor = min(floor, first_seen(p, p.rows[item.row + row]));
+    }
+    floor = max(0, warp_reduce(floor, [](int a, int b) { return min(a, b); }));
+    const int behind = max(0, floor - item.shared_first), pages = behind < item.shared_keys ? behind / GK_PAGE : 0;
+    item.shared_keys = behind < item.shared_keys ? item.shared_keys - pages * GK_PAGE : 0;
+    item.shared_at += pages, item.shared_first += pages * GK_PAGE;
+    const int own_pages = max(0, min(floor - p.rows[item.row].shared, item.own_end) - item.own_begin) / GK_PAGE;
+    item.own_at += own_pages, item.own_begin += own_pages * GK_PAGE;
+    return item;
+}
+
 // An item's keys as one list of pages: the shared ones, then the row's own.
 struct Span {
     gk_attention_item item;
@@ -36,6 +55,11 @@ struct Span {
         return page < shared_pages ? item.shared_keys - page * GK_PAGE : own_keys - (page - shared_pages) * GK_PAGE;
     }
 
+    __device__ int position_of(int page, int shared) const {
+        return page < shared_pages ? item.shared_first + page * GK_PAGE
+                                   : shared + item.own_begin + (page - shared_pages) * GK_PAGE;
+    }
+
     // Bounded by the item alone, so that this read needn't wait for the row's.
     __device__ int page_number(const int32_t *table, int page) const {
         int own_page = page - shared_pages;
@@ -45,61 +69,66 @@ struct Span {
 };
 
 // Keys from `cached` on become zeros: unused cache may hold NaN, and the new key isn't there yet.
-template <typename T, int D> __device__ __forceinline__ void fetch_page(uint32_t to, const T *from, int cached) {
-    constexpr int CHUNKS = D / 8, ROWS_AT_ONCE = WARP / CHUNKS;
+template <typename T, typename H>
+__device__ __forceinline__ void fetch_page(uint32_t to, const T *from, int cached, int size) {
+    constexpr int D = H::D, CHUNKS = D / 8, ROWS_AT_ONCE = WARP / CHUNKS;
     const unsigned lane = threadIdx.x % WARP;
-    to += swizzled<D>(lane / CHUNKS, lane % CHUNKS), from += lane * 8;
+    to += swizzled<D>(lane / CHUNKS, lane % CHUNKS),
+        from += H::GENERAL ? lane / CHUNKS * size + lane % CHUNKS * 8 : lane * 8;
+    if (H::GENERAL && static_cast<int>(lane % CHUNKS * 8) >= size) cached = 0;
     auto place = [&](int row) { return (to ^ (row % 8) << 4) + row * D * 2; };
-    if (cached >= GK_PAGE) {
+    if (!H::GENERAL && cached >= GK_PAGE) {
 #pragma unroll
         for (int row = 0; row < 2 * GK_PAGE; row += ROWS_AT_ONCE) copy16_async(place(row), from + row * D);
     } else {
         cached -= lane / CHUNKS;
 #pragma unroll
         for (int row = 0; row < 2 * GK_PAGE; row += ROWS_AT_ONCE) {
-            copy16_async(place(row), from + row * D, row % GK_PAGE < cached);
+            copy16_async(place(row), from + row * size, row % GK_PAGE < cached);
         }
     }
 }
 
 // Puts the rotated queries in `tile`, padded with zeros, and the new key and value in `fresh`. It waits for the
 // previous kernel, once it has done all that needs nothing from it.
-template <typename T, int D, int THREADS>
+template <typename T, typename H, int THREADS>
 __device__ __forceinline__ void prepare_inputs(char *tile, T *fresh, const gk_decode_attention_params &p,
                                                const Span &span, const Queries &queries, int padded) {
-    using Slice = HeadSlice<T, D>;
+    using Slice = HeadSlice<T, H>;
+    constexpr int D = H::D;
     const gk_heads &h = p.heads;
     const int extra = span.new_page >= 0 ? 2 : 0; // the key and the value come first
     for (int first = 0; first < extra + padded; first += THREADS / Slice::LANES) {
         const int index = first + threadIdx.x / Slice::LANES, query = index - extra;
         const bool is_q = query >= 0, is_v = !is_q && index == 1, valid = query < queries.count;
         const int64_t row = span.item.row + (is_q && valid ? queries.row_of(query) : 0);
-        HeadRotation<D> rotation(h, p.rows[row].shared + p.rows[row].own);
+        HeadRotation<H> rotation(h, p.rows[row].shared + p.rows[row].own);
         const int64_t stride = is_q ? h.q_stride : is_v ? h.v_stride : h.k_stride;
         const T *from = static_cast<const T *>(is_q   ? h.q
                                                : is_v ? h.v
                                                       : h.k) +
-                        row * stride + (is_q ? queries.head_of(query) : queries.kv_head) * D;
+                        row * stride +
+                        (is_q ? queries.head_of(query) * q_step<H>(h) : queries.kv_head * H::size(h.head_dim));
 #pragma unroll
         for (int i = 0; i < 8; i++) keep(rotation.cosines[i], rotation.sines[i]);
         if (first == 0) wait_previous_kernel(), release_next_kernel();
-        Slice x;
+        Slice x(h);
         if (valid) x.load(from);
-        if (h.q_gain.data || h.k_gain.data) x.norm(!valid || is_v ? gk_values{} : is_q ? h.q_gain : h.k_gain, h.eps);
+        if (h.q_gain.data || h.k_gain.data) x.norm(h, !valid || is_v ? gk_values{} : is_q ? h.q_gain : h.k_gain);
         if (h.inv_freq && !is_v) rotation.apply(x);
         if (!is_q) {
-            x.store(fresh + is_v * D);
+            x.store_padded(fresh + is_v * D);
         } else if (query < padded) {
-            store8(reinterpret_cast<T *>(tile + swizzled<D>(query, x.part)), x.low);
-            store8(reinterpret_cast<T *>(tile + swizzled<D>(query, x.part + Slice::LANES)), x.high);
+            store8(reinterpret_cast<T *>(tile + swizzled<D>(query, x.low_at / 8)), x.low);
+            store8(reinterpret_cast<T *>(tile + swizzled<D>(query, x.high_at / 8)), x.high);
         }
     }
 }
 
-template <typename T, int D, int WARPS, int STAGES, int BLOCKS>
+template <typename T, typename H, int WARPS, int STAGES, int BLOCKS>
 __global__ void __launch_bounds__(WARPS *WARP, BLOCKS)
     decode_attention_kernel(const gk_decode_attention_params p, const Grouping grouping, bool in_step) {
-    constexpr int STAGE_BYTES = WARPS * PAGE_BYTES<D>, LAST_STAGE = (STAGES - 1) * STAGE_BYTES;
+    constexpr int D = H::D, STAGE_BYTES = WARPS * PAGE_BYTES<D>, LAST_STAGE = (STAGES - 1) * STAGE_BYTES;
     __shared__ uint4 fresh[2 * D / 8];
     __shared__ RowParts row_parts[GK_TILE_QUERIES];
     char *shared = shared_memory();
@@ -109,8 +138,8 @@ __global__ void __launch_bounds__(WARPS *WARP, BLOCKS)
     if (index >= p.item_count) return;
 
     // No kernel that may still run writes the rows or the items, nor, in a step graph, this layer's cache.
-    const gk_attention_item item = p.items[index];
-    const int own = p.rows[item.row].own;
+    const gk_attention_item item = H::GENERAL ? trimmed(p, p.items[index]) : p.items[index];
+    const int own = p.rows[item.row].own, size = H::size(p.heads.head_dim);
     const Span span(item, own);
     int page_numbers = span.page_number(p.pages, lane * WARPS + warp); // lane t: this warp's page of tile t
     bool live = false;
@@ -128,8 +157,9 @@ __global__ void __launch_bounds__(WARPS *WARP, BLOCKS)
         const int page = tile * WARPS + warp;
         if (page < span.pages) {
             if (tile % WARP == 0 && tile > 0) page_numbers = span.page_number(p.pages, page + lane * WARPS);
-            const T *from = page_keys<T, D>(p.heads, __shfl_sync(ALL_LANES, page_numbers, tile % WARP), head);
-            fetch_page<T, D>(ring + stage + warp * PAGE_BYTES<D>, from, span.keys_from(page) - (page == span.new_page));
+            const T *from = page_keys<T, H>(p.heads, __shfl_sync(ALL_LANES, page_numbers, tile % WARP), head);
+            fetch_page<T, H>(ring + stage + warp * PAGE_BYTES<D>, from, span.keys_from(page) - (page == span.new_page),
+                             size);
         }
         commit_copies();
     };
@@ -139,30 +169,39 @@ __global__ void __launch_bounds__(WARPS *WARP, BLOCKS)
     // The queries borrow the last stage, which is first filled after the loop's first barrier.
     const Queries queries = {grouping, item.rows * grouping.size, head};
     const int tile_bits = queries.count <= TILE_ROWS ? 0 : queries.count <= 2 * TILE_ROWS ? 1 : 2;
-    prepare_inputs<T, D, WARPS * WARP>(shared + LAST_STAGE, reinterpret_cast<T *>(fresh), p, span, queries,
+    prepare_inputs<T, H, WARPS * WARP>(shared + LAST_STAGE, reinterpret_cast<T *>(fresh), p, span, queries,
                                        TILE_ROWS << tile_bits);
     __syncthreads();
-    WarpAttention<T, D> attention;
-    attention.load_queries(ring + LAST_STAGE, (warp & ((1 << tile_bits) - 1)) * TILE_ROWS);
+    WarpAttention<T, H> attention;
+    const int first_query = (warp & ((1 << tile_bits) - 1)) * TILE_ROWS;
+    attention.load_queries(ring + LAST_STAGE, first_query);
+    const int own_first = H::GENERAL ? p.rows[item.row].shared : 0;
+#pragma unroll
+    for (int r = 0; H::GENERAL && r < 2; r++) {
+        const int query = min(first_query + lane / 4 + 8 * r, queries.count - 1);
+        attention.floors[r] = first_seen(p, p.rows[item.row + queries.row_of(query)]);
+    }
 
     for (int tile = 0, stage = 0, refill = LAST_STAGE; tile * WARPS < span.pages; tile++) {
         wait_copies<STAGES - 2>();
         if (tile * WARPS + warp == span.new_page) {
             // No later page is fetched, so page_numbers still covers this tile.
-            T *page = page_keys<T, D>(p.heads, __shfl_sync(ALL_LANES, page_numbers, tile % WARP), head);
+            T *page = page_keys<T, H>(p.heads, __shfl_sync(ALL_LANES, page_numbers, tile % WARP), head);
             __syncwarp(); // every lane's zeros have landed where the new key goes
-            if (lane < 2 * D / 8) {
-                const int row = lane / (D / 8) * GK_PAGE + own % GK_PAGE, chunk = lane % (D / 8);
-                *reinterpret_cast<uint4 *>(shared + stage + warp * PAGE_BYTES<D> + swizzled<D>(row, chunk)) =
-                    fresh[lane];
-                *reinterpret_cast<uint4 *>(page + row * D + chunk * 8) = fresh[lane];
+#pragma unroll
+            for (int i = lane; i < max(WARP, 2 * D / 8); i += WARP) {
+                const int row = i / (D / 8) * GK_PAGE + own % GK_PAGE, chunk = i % (D / 8);
+                if (i >= 2 * D / 8 || chunk * 8 >= size) continue;
+                *reinterpret_cast<uint4 *>(shared + stage + warp * PAGE_BYTES<D> + swizzled<D>(row, chunk)) = fresh[i];
+                *reinterpret_cast<uint4 *>(page + row * size + chunk * 8) = fresh[i];
             }
         }
         __syncthreads(); // this tile is whole, and no warp still reads the stage that is refilled next
         fetch(tile + STAGES - 1, refill);
 #pragma unroll 1
         for (int i = warp >> tile_bits; i < min(WARPS, span.pages - tile * WARPS); i += WARPS >> tile_bits) {
-            attention.attend(ring + stage + i * PAGE_BYTES<D>, span.keys_from(tile * WARPS + i), p.scale * LOG2_E);
+            attention.attend(ring + stage + i * PAGE_BYTES<D>, span.keys_from(tile * WARPS + i),
+                             span.position_of(tile * WARPS + i, own_first), p.scale * LOG2_E);
         }
         refill = stage, stage = stage == LAST_STAGE ? 0 : stage + STAGE_BYTES;
     }
@@ -171,16 +210,20 @@ __global__ void __launch_bounds__(WARPS *WARP, BLOCKS)
     float *results = reinterpret_cast<float *>(shared);
     attention.store(results + warp * TILE_ROWS * RESULT_WIDTH<D>);
     __syncthreads();
-    write_results<T, D, WARPS>(p, item, queries, row_parts, results, TILE_ROWS << tile_bits);
+    write_results<T, H, WARPS>(p, item, queries, row_parts, results, TILE_ROWS << tile_bits);
 }
 
-template <typename T, int D, int WARPS, int STAGES, int BLOCKS>
+template <typename T, typename H, int WARPS, int STAGES, int BLOCKS>
 gk_status launch_shape(gk_context *ctx, const gk_decode_attention_params &p) {
+    constexpr int D = H::D, QUERIES = D > GK_NARROW_HEAD ? GK_TILE_QUERIES / 2 : GK_TILE_QUERIES;
+    if (p.heads.q_heads / p.heads.kv_heads > QUERIES) {
+        return gk_fail(ctx, GK_UNSUPPORTED,
+                       "more than %d query heads of this size to a KV head are not supported on a GPU", QUERIES);
+    }
     constexpr int SHARED_BYTES = STAGES * WARPS * PAGE_BYTES<D>, MOST_Y = 65535;
-    static_assert(WARPS % (GK_TILE_QUERIES / TILE_ROWS) == 0 &&
-                  SHARED_BYTES >= WARPS * TILE_ROWS * RESULT_WIDTH<D> * 4);
+    static_assert(WARPS % (QUERIES / TILE_ROWS) == 0 && SHARED_BYTES >= WARPS * TILE_ROWS * RESULT_WIDTH<D> * 4);
     dim3 grid(p.heads.kv_heads, min(p.item_count, MOST_Y), ceil_div(p.item_count, MOST_Y));
-    return launch(ctx, decode_attention_kernel<T, D, WARPS, STAGES, BLOCKS>,
+    return launch(ctx, decode_attention_kernel<T, H, WARPS, STAGES, BLOCKS>,
                   {"decode_attention", grid, WARPS * WARP, SHARED_BYTES, true}, p,
                   Grouping(p.heads.q_heads / p.heads.kv_heads), ctx->capturing);
 }
@@ -188,14 +231,18 @@ gk_status launch_shape(gk_context *ctx, const gk_decode_attention_params &p) {
 } // namespace
 
 gk_status decode_attention(gk_context *ctx, const gk_decode_attention_params *p) {
-    if (p->window) return gk_fail(ctx, GK_UNSUPPORTED, "rows past a sliding window are not supported on a GPU");
     // Many blocks hide each other's latency. A lone one needs more warps, and a ring of the most that sm_86 has.
     bool few = static_cast<int64_t>(p->item_count) * p->heads.kv_heads <= ctx->processors;
-    return with_dtype(p->heads.dtype, [&](auto element) {
+    return with_heads(ctx, p->heads, p->window > 0, [&](auto element, auto head) {
         using T = decltype(element);
-        if (p->heads.head_dim == 128)
-            return few ? launch_shape<T, 128, 4, 3, 2>(ctx, *p) : launch_shape<T, 128, 4, 2, 3>(ctx, *p);
-        return few ? launch_shape<T, 64, 8, 3, 2>(ctx, *p) : launch_shape<T, 64, 4, 3, 4>(ctx, *p);
+        using H = decltype(head);
+        if constexpr (H::D == 64) {
+            return few ? launch_shape<T, H, 8, 3, 2>(ctx, *p) : launch_shape<T, H, 4, 3, 4>(ctx, *p);
+        } else if constexpr (H::D == 128) {
+            return few ? launch_shape<T, H, 4, 3, 2>(ctx, *p) : launch_shape<T, H, 4, 2, 3>(ctx, *p);
+        } else {
+            return few ? launch_shape<T, H, 2, 3, 2>(ctx, *p) : launch_shape<T, H, 2, 2, 3>(ctx, *p);
+        }
     });
 }
 

@@ -61,20 +61,22 @@ struct Partial {
 };
 
 // `results` is [WARPS * TILE_ROWS, RESULT_WIDTH], in which a query recurs every `period` rows.
-template <typename T, int D, int WARPS>
+template <typename T, typename H, int WARPS>
 __device__ __forceinline__ void write_results(const gk_decode_attention_params &p, const gk_attention_item &item,
                                               const Queries &queries, RowParts *rows, const float *results,
                                               int period) {
-    constexpr int COLUMNS = D / 4, WIDTH = RESULT_WIDTH<D>, STEP = WARPS * WARP / COLUMNS;
+    constexpr int D = H::D, COLUMNS = D / 4, WIDTH = RESULT_WIDTH<D>, STEP = WARPS * WARP / COLUMNS;
     constexpr int PARTS_AT_ONCE = 10; // as many as registers allow
-    const int q_heads = p.heads.q_heads, column = threadIdx.x % COLUMNS * 4, first = threadIdx.x / COLUMNS;
+    const int q_heads = p.heads.q_heads, column = threadIdx.x % COLUMNS * 4, size = H::size(p.heads.head_dim);
+    const int first = !H::GENERAL || column < size ? threadIdx.x / COLUMNS : GK_TILE_QUERIES,
+              part_width = size + GK_PARTIAL_TAIL;
     auto out_of = [&](int query) {
         int64_t row = item.row + queries.row_of(query);
-        return static_cast<T *>(p.out) + (row * q_heads + queries.head_of(query)) * D + column;
+        return static_cast<T *>(p.out) + (row * q_heads + queries.head_of(query)) * size + column;
     };
     auto part_of = [&](int query, int part) {
         int64_t slot = rows[queries.row_of(query)].first + part;
-        return p.partials + (slot * q_heads + queries.head_of(query)) * WIDTH;
+        return p.partials + (slot * q_heads + queries.head_of(query)) * part_width;
     };
 
     // A row with one part has only its own item, so one row speaks for all of them.
@@ -93,7 +95,7 @@ __device__ __forceinline__ void write_results(const gk_decode_attention_params &
             } else {
                 float *to = part_of(query, item.part);
                 *reinterpret_cast<float4 *>(to + column) = partial.sums;
-                if (column == 0) *reinterpret_cast<float2 *>(to + D) = partial.weight;
+                if (column == 0) *reinterpret_cast<float2 *>(to + size) = partial.weight;
             }
         }
     };
@@ -101,7 +103,7 @@ __device__ __forceinline__ void write_results(const gk_decode_attention_params &
         combine(std::integral_constant<int, WARPS>{});
     } else if (period == 2 * TILE_ROWS) {
         combine(std::integral_constant<int, WARPS / 2>{});
-    } else {
+    } else if constexpr (WARPS >= 4) {
         combine(std::integral_constant<int, WARPS / 4>{});
     }
     if (whole) return;
@@ -125,9 +127,9 @@ __device__ __forceinline__ void write_results(const gk_decode_attention_params &
         auto add_parts = [&](auto most, int part) {
             const float *from = part_of(query, part);
             partial.template add<most.value>(row.count - part, [&](int i) {
-                const float *at = from + i * q_heads * WIDTH;
+                const float *at = from + i * q_heads * part_width;
                 return Partial{__ldcg(reinterpret_cast<const float4 *>(at + column)),
-                               __ldcg(reinterpret_cast<const float2 *>(at + D))};
+                               __ldcg(reinterpret_cast<const float2 *>(at + size))};
             });
         };
         if (row.count <= 3) {

@@ -12,12 +12,16 @@ static_assert(GK_PAGE == 16);
 template <int D> constexpr int RESULT_WIDTH = D + GK_PARTIAL_TAIL;
 
 // One warp's online softmax, in base 2. A lane has rows lane / 4 and lane / 4 + 8.
-template <typename T, int D> struct WarpAttention {
+template <typename T, typename H> struct WarpAttention {
+    static constexpr int D = H::D;
+    // With a window, a row may meet a page of which it sees nothing before it has seen any key.
+    static constexpr float FIRST_BASE = H::GENERAL ? -1e30F : -INFINITY;
     // The base follows the best score only when that gets this far ahead, so most pages rescale nothing.
     // Weights then stay below 2^8, which fp16 holds. The base is a whole number: see rounding_of().
     static constexpr float SLACK = 8;
     uint32_t q[D / 16][4];
-    float sums[D / 8][4] = {}, base[2] = {-INFINITY, -INFINITY}, best[2] = {-INFINITY, -INFINITY}, total[2] = {};
+    float sums[D / 8][4] = {}, base[2] = {FIRST_BASE, FIRST_BASE}, best[2] = {-INFINITY, -INFINITY}, total[2] = {};
+    int floors[2] = {}; // the first position that each row sees
     const int lane = threadIdx.x % WARP;
 
     // Here and below, XOR with 32 * k moves a swizzled address on by k pairs of chunks.
@@ -27,7 +31,8 @@ template <typename T, int D> struct WarpAttention {
         for (int k = 0; k < D / 16; k++) load_matrices(q[k], at ^ 32 * k);
     }
 
-    __device__ __forceinline__ void attend(uint32_t page, int keys, float scale) {
+    // The page's first key is at `position`.
+    __device__ __forceinline__ void attend(uint32_t page, int keys, int position, float scale) {
         const uint32_t keys_at = page + swizzled<D>(lane % 8 + lane / 16 * 8, lane / 8 % 2);
         const uint32_t values_at = page + swizzled<D>(GK_PAGE + lane % 16, lane / 16);
         float s[2][4] = {};
@@ -39,12 +44,15 @@ template <typename T, int D> struct WarpAttention {
             mma_16x8x16<T>(s[1], q[k], b[2], b[3]);
         }
         float x[2][4];
-        keys -= lane % 4 * 2;
+        keys -= lane % 4 * 2, position += lane % 4 * 2;
 #pragma unroll
         for (int r = 0; r < 2; r++) {
 #pragma unroll
-            for (int i = 0; i < 4; i++)
-                x[r][i] = i / 2 * 8 + i % 2 < keys ? s[i / 2][2 * r + i % 2] * scale : -INFINITY;
+            for (int i = 0; i < 4; i++) {
+                const int key = i / 2 * 8 + i % 2;
+                const bool seen = key < keys && (!H::GENERAL || key >= floors[r] - position);
+                x[r][i] = seen ? s[i / 2][2 * r + i % 2] * scale : -INFINITY;
+            }
             best[r] = fmaxf(fmaxf(fmaxf(x[r][0], x[r][1]), best[r]), fmaxf(x[r][2], x[r][3]));
         }
         if (__any_sync(ALL_LANES, best[0] > base[0] + SLACK || best[1] > base[1] + SLACK)) rebase();
@@ -69,7 +77,8 @@ template <typename T, int D> struct WarpAttention {
     __device__ __forceinline__ void rebase() {
 #pragma unroll
         for (int r = 0; r < 2; r++) {
-            const float next = ceilf(warp_reduce<4>(best[r], Max{})), decay = exp2_approx(base[r] - next);
+            const float top = warp_reduce<4>(best[r], Max{});
+            const float next = ceilf(H::GENERAL ? fmaxf(top, FIRST_BASE) : top), decay = exp2_approx(base[r] - next);
             base[r] = next;
             total[r] *= decay;
 #pragma unroll

@@ -2,7 +2,7 @@
 //
 // 1. prepare: each query's lse in base 2 and delta = sum(out * d_out), D/8 lanes a query. It also clears
 //    dQ's fp32 sums and the counters.
-// 2. sweep (sweep.cu or sweep_hopper.cu): all the products.
+// 2. sweep (sweep.cu, sweep_hopper.cu or sweep_general.cu): all the products.
 // 3. finish: rounds dQ's sums, and adds up the slots of each split key tile in a fixed order and rounds
 //    them. A warp takes 16 rows by 64 columns.
 // Memory bandwidth bounds the first and the last.
@@ -15,13 +15,13 @@ namespace {
 constexpr int THREADS = 256;
 constexpr int PIECE = 8; // fragments for a finishing warp: a 128-byte line of each row
 
-template <typename T, int D>
+template <typename T, typename H>
 __global__ void __launch_bounds__(THREADS) prepare_kernel(const gk_dualkv_params p, const BackwardPlan plan) {
-    constexpr int LANES = D / 8, ROWS = THREADS / LANES;
+    constexpr int D = H::D, LANES = D / 8, ROWS = THREADS / LANES;
     int head = static_cast<int>(blockIdx.x % p.q_heads), first = static_cast<int>(blockIdx.x / p.q_heads) * ROWS;
     int token = first + static_cast<int>(threadIdx.x) / LANES, column = static_cast<int>(threadIdx.x) % LANES * 8;
     float delta = 0, lse = 0;
-    if (token < p.tokens) {
+    if (token < p.tokens && column < H::size(p.head_dim)) {
         float out[8], d_out[8];
         load8(out, row_of<T>(p.out, token, head) + column);
         load8(d_out, row_of<T>(p.d_out, token, head) + column);
@@ -58,9 +58,9 @@ __device__ __forceinline__ void add_piece(float (&x)[PIECE][4], const float *fro
     }
 }
 
-template <typename T, int D>
+template <typename T, typename H>
 __global__ void __launch_bounds__(THREADS) finish_kernel(const gk_dualkv_params p, const BackwardPlan plan) {
-    constexpr int PER_ROW = D / (8 * PIECE), PER_MATRIX = TILE_KEYS / 16 * PER_ROW;
+    constexpr int D = H::D, PER_ROW = D / (8 * PIECE), PER_MATRIX = tile_keys<H> / 16 * PER_ROW;
     int64_t piece = static_cast<int64_t>(blockIdx.x) * (THREADS / WARP) + threadIdx.x / WARP;
     int64_t split_pieces = int64_t{2} * PER_MATRIX * plan.split_count; // these take longest, so they go first
     int column = static_cast<int>(piece % PER_ROW) * 8 * PIECE, first, head;
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(THREADS) finish_kernel(const gk_dualkv_params 
         for (int64_t slot = split.first_partial; slot < split.first_partial + split.partials; slot++) {
             add_piece(x, plan.partials.data + (slot * 2 * PER_MATRIX + within) * PIECE * FRAGMENT, true);
         }
-        first = split.key_tile * TILE_KEYS + within % PER_MATRIX / PER_ROW * 16, head = split.kv_head;
+        first = split.key_tile * tile_keys<H> + within % PER_MATRIX / PER_ROW * 16, head = split.kv_head;
         to = within < PER_MATRIX ? p.dk : p.dv;
         if (within >= PER_MATRIX) scale = 1;
     } else {
@@ -85,7 +85,8 @@ __global__ void __launch_bounds__(THREADS) finish_kernel(const gk_dualkv_params 
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         int token = first + lane_row(half);
-        store_row(row_of<T>(to, token, head) + column, token < p.tokens, x, half, scale);
+        store_row(row_of<T>(to, token, head) + column, token < p.tokens, x, half, scale,
+                  H::GENERAL ? p.head_dim - column : 8 * PIECE);
     }
 }
 
@@ -96,17 +97,19 @@ gk_status gk::dualkv_backward(gk_context *ctx, const gk_dualkv_params *p) {
     using namespace dualkv;
     auto plan = *static_cast<const BackwardPlan *>(p->host_plan);
     plan.sweeps.bind(p->plan), plan.splits.bind(p->plan), plan.reach.bind(p->plan), plan.turns.bind(p->plan);
+    plan.positions.bind(p->plan);
     plan.ticket.bind(p->scratch), plan.added.bind(p->scratch);
     plan.stats.bind(p->scratch), plan.dq.bind(p->scratch), plan.partials.bind(p->scratch);
-    return with_dtype_and_head(p->dtype, p->head_dim, [&](auto element, auto head) {
+    return with_head(p->dtype, p->head_dim, plan.general, [&](auto element, auto head) {
         using T = decltype(element);
-        constexpr int D = decltype(head)::value;
+        using H = decltype(head);
+        constexpr int D = H::D;
         int64_t sums = int64_t{D} * p->q_heads * plan.block_count * plan.block_queries;
-        int64_t pieces = (sums + int64_t{2} * TILE_KEYS * D * plan.split_count) / (PIECE * FRAGMENT);
+        int64_t pieces = (sums + int64_t{2} * tile_keys<H> * D * plan.split_count) / (PIECE * FRAGMENT);
         Launch prepare = {"dualkv_prepare", dim3(sums / (8 * THREADS)), THREADS};
         Launch finish = {"dualkv_finish", dim3(ceil_div<int64_t>(pieces, THREADS / WARP)), THREADS};
-        GK_TRY(launch(ctx, prepare_kernel<T, D>, prepare, *p, plan));
-        GK_TRY(plan.hopper ? sweep_hopper(ctx, *p, plan) : sweep_portable(ctx, *p, plan));
-        return launch(ctx, finish_kernel<T, D>, finish, *p, plan);
+        GK_TRY(launch(ctx, prepare_kernel<T, H>, prepare, *p, plan));
+        GK_TRY((plan.general ? sweep_general : plan.hopper ? sweep_hopper : sweep_portable)(ctx, *p, plan));
+        return launch(ctx, finish_kernel<T, H>, finish, *p, plan);
     });
 }

@@ -14,6 +14,11 @@ __host__ __device__ constexpr int step_queries(bool hopper, int head_dim) {
     return hopper && head_dim == 64 ? 128 : 64;
 }
 
+// The general kernels' (see Head), which have the registers for heads twice as wide.
+__host__ __device__ constexpr int general_step_keys(int head_dim) { return head_dim > GK_NARROW_HEAD ? 32 : 64; }
+constexpr int GENERAL_TILE_KEYS = 64, GENERAL_STEP_QUERIES = 32;
+template <typename H> constexpr int tile_keys = H::GENERAL ? GENERAL_TILE_KEYS : TILE_KEYS;
+
 // Adjacent keys, linked to the span that holds the nearest ancestor before them (or -1).
 struct Span {
     int32_t begin, end, next;
@@ -55,6 +60,8 @@ struct ForwardPlan {
     int32_t packs_together;            // packs that run side by side, as their K and V fit in L2
     Array<const QueryTile> tiles;      // costliest first
     Array<const Span> spans;
+    bool general;
+    int32_t window; // or 0. With one, each tile has its own chain, which ends at the last key that it sees
 };
 
 // A fragment is the 16 x 8 tile of a tensor-core result, four floats a lane.
@@ -75,11 +82,16 @@ struct BackwardPlan {
     Array<uint32_t> added;  // [q_heads, blocks]: sweeps that have added their dQ, if deterministic
     Array<float> stats;     // [q_heads, blocks, 2, block_queries]: lse in base 2, then the sum of out * d_out
     Array<float> dq;        // [q_heads, padded tokens / 16, head_dim / 8] fragments
-    Array<float> partials;  // [slots, 2 (dk, dv), TILE_KEYS / 16, head_dim / 8] fragments
+    Array<float> partials;  // [slots, 2 (dk, dv), tile_keys / 16, head_dim / 8] fragments
+
+    bool general; // head_dim above is then the kernel's D
+    int32_t window;
+    Array<const int32_t> positions; // as `reach`, with a window
 };
 
 gk_status forward_hopper(gk_context *ctx, const gk_dualkv_params &p, const ForwardPlan &plan);
 gk_status sweep_hopper(gk_context *ctx, const gk_dualkv_params &p, const BackwardPlan &plan);
+gk_status sweep_general(gk_context *ctx, const gk_dualkv_params &p, const BackwardPlan &plan);
 gk_status sweep_portable(gk_context *ctx, const gk_dualkv_params &p, const BackwardPlan &plan);
 
 } // namespace gk::dualkv

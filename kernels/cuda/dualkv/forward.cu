@@ -4,6 +4,7 @@
 // A block takes one item of the plan: 128 rows, which are adjacent tokens of a segment times a pack of
 // heads with one KV head. Each of its four warps keeps 32 rows, and walks the tile's chain of key spans
 // 64 keys a step. V arrives during the scores and their softmax, and the next K during the values.
+// The general kernel has eight warps of 16 rows.
 // The rate of mma.sync bounds it, with the softmax hidden only by the processor's other block.
 #include "cuda/ops.cuh"
 #include "mma.cuh"
@@ -11,42 +12,50 @@
 namespace gk::dualkv {
 namespace {
 
-constexpr int GROUPS = 2; // of 16 rows in a warp: each load of K or V feeds both
-constexpr int THREADS = TILE_ROWS / (16 * GROUPS) * WARP;
-constexpr int KEYS = step_keys(false);
-template <int D> constexpr int TILE_BYTES = (TILE_ROWS + 2 * KEYS) * D * 2;
+template <typename H> struct Shape {
+    static constexpr int GROUPS = H::GENERAL ? 1 : 2; // of 16 rows in a warp: each load of K or V feeds them all
+    static constexpr int THREADS = TILE_ROWS / (16 * GROUPS) * WARP;
+    static constexpr int KEYS = H::GENERAL ? general_step_keys(H::D) : step_keys(false);
+    static constexpr int TILE_BYTES = (TILE_ROWS + 2 * KEYS) * H::D * 2;
+};
 
-template <typename T, int D>
+template <typename T, int THREADS, int D>
 __device__ __forceinline__ void fetch_queries(Tile<D> q, const gk_dualkv_params &p, const ForwardPlan &plan,
-                                              const Item &item) {
+                                              const Item &item, int size) {
     for (int i = static_cast<int>(threadIdx.x); i < TILE_ROWS * D / 8; i += THREADS) {
         int row = i / (D / 8), chunk = i % (D / 8), token = item.tile.first + token_of_row(plan, row);
         const T *from =
             row_of<T>(p.q, token, item.head + row - token_of_row(plan, row) * plan.packed_heads) + 8 * chunk;
-        copy16_async(q.address + swizzled<D>(row, chunk), from, token < item.tile.keys.end);
+        copy16_async(q.address + swizzled<D>(row, chunk), from, token < item.tile.keys.end && 8 * chunk < size);
     }
 }
 
-template <typename T, int D>
-__global__ void __launch_bounds__(THREADS, 2) forward_kernel(const gk_dualkv_params p, const ForwardPlan plan) {
+template <typename T, typename H>
+__global__ void __launch_bounds__(Shape<H>::THREADS, H::GENERAL ? 1 : 2)
+    forward_kernel(const gk_dualkv_params p, const ForwardPlan plan) {
+    constexpr int D = H::D, GROUPS = Shape<H>::GROUPS, THREADS = Shape<H>::THREADS, KEYS = Shape<H>::KEYS;
+    const int size = H::size(p.head_dim);
     Tile<D> q = {shared_address(shared_memory())}, k = q.from_row(TILE_ROWS), v = k.from_row(KEYS);
     // Kept in shared memory, as the loop has no register to spare.
-    Item &item = *reinterpret_cast<Item *>(shared_memory() + TILE_BYTES<D>);
+    Item &item = *reinterpret_cast<Item *>(shared_memory() + Shape<H>::TILE_BYTES);
     if (threadIdx.x == 0) item = find_item(p, plan, static_cast<int>(blockIdx.x));
     __syncthreads();
     Span keys = item.tile.keys;
-    fetch_queries<T>(q, p, plan, item);
-    k.template fetch<T, KEYS, THREADS>(p.k, item.kv_head, keys.begin, keys.end);
+    fetch_queries<T, THREADS>(q, p, plan, item, size);
+    k.template fetch<T, KEYS, THREADS>(p.k, item.kv_head, keys.begin, keys.end, size);
     commit_copies();
 
     int warp_row = static_cast<int>(threadIdx.x / WARP) * 16 * GROUPS;
     Softmax softmax[GROUPS];
     float out[GROUPS][D / 8][4] = {};
+    if constexpr (H::GENERAL) softmax[0].top[0] = softmax[0].top[1] = -1e30F;
+    // Along the path, from the tile's first token back to the first key of this span, and to that of this step.
+    int span_distance = item.tile.first - keys.begin, distance = span_distance;
 
     for (int step = 1; step <= item.tile.steps; step++) {
         wait_copies<0>();
         __syncthreads(); // K has arrived, and every warp is done with V
-        v.template fetch<T, KEYS, THREADS>(p.v, item.kv_head, keys.begin, keys.end);
+        v.template fetch<T, KEYS, THREADS>(p.v, item.kv_head, keys.begin, keys.end, size);
         commit_copies();
 
         float s[GROUPS][KEYS / 8][4] = {};
@@ -61,6 +70,8 @@ __global__ void __launch_bounds__(THREADS, 2) forward_kernel(const gk_dualkv_par
 #pragma unroll
             for (int m = 0; m < GROUPS; m++) mask(s[m], plan, item.tile.first, warp_row + 16 * m, keys.begin, keys.end);
         }
+        if (H::GENERAL && plan.window && distance - plan.window + plan.tile_tokens > 0)
+            mask_behind(s[0], plan, warp_row, distance - plan.window);
         uint32_t weights[GROUPS][KEYS / 16][4];
 #pragma unroll
         for (int m = 0; m < GROUPS; m++) {
@@ -69,11 +80,13 @@ __global__ void __launch_bounds__(THREADS, 2) forward_kernel(const gk_dualkv_par
             rescale(out[m], factor);
             to_operand<T>(weights[m], s[m]);
         }
+        const bool ends_span = keys.begin + KEYS >= keys.end;
         advance<KEYS>(keys, plan.spans.data);
+        distance = ends_span ? span_distance += keys.end - keys.begin : distance - KEYS;
 
         wait_copies<0>();
         __syncthreads(); // V has arrived, and every warp is done with K
-        if (step < item.tile.steps) k.template fetch<T, KEYS, THREADS>(p.k, item.kv_head, keys.begin, keys.end);
+        if (step < item.tile.steps) k.template fetch<T, KEYS, THREADS>(p.k, item.kv_head, keys.begin, keys.end, size);
         commit_copies();
 
 #pragma unroll
@@ -85,7 +98,7 @@ __global__ void __launch_bounds__(THREADS, 2) forward_kernel(const gk_dualkv_par
         }
     }
 #pragma unroll
-    for (int m = 0; m < GROUPS; m++) softmax[m].template store<T>(p, plan, item, warp_row + 16 * m, out[m]);
+    for (int m = 0; m < GROUPS; m++) softmax[m].template store<T>(p, plan, item, warp_row + 16 * m, out[m], size);
 }
 
 } // namespace
@@ -98,9 +111,10 @@ gk_status gk::dualkv_forward(gk_context *ctx, const gk_dualkv_params *p) {
     auto plan = *static_cast<const ForwardPlan *>(p->host_plan);
     plan.tiles.bind(p->plan), plan.spans.bind(p->plan);
     if (plan.hopper) return forward_hopper(ctx, *p, plan);
-    return with_dtype_and_head(p->dtype, p->head_dim, [&](auto element, auto head) {
-        constexpr int D = decltype(head)::value;
-        Launch shape = {"dualkv_forward", dim3(plan.item_count), THREADS, TILE_BYTES<D> + sizeof(Item)};
-        return launch(ctx, forward_kernel<decltype(element), D>, shape, *p, plan);
+    return with_head(p->dtype, p->head_dim, plan.general, [&](auto element, auto head) {
+        using H = decltype(head);
+        Launch shape = {"dualkv_forward", dim3(plan.item_count), Shape<H>::THREADS,
+                        Shape<H>::TILE_BYTES + sizeof(Item)};
+        return launch(ctx, forward_kernel<decltype(element), H>, shape, *p, plan);
     });
 }

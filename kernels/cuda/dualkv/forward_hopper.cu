@@ -165,8 +165,8 @@ gk_status forward_hopper(gk_context *ctx, const gk_dualkv_params &p, const Forwa
     GK_TRY(map_tensor(ctx, &maps.q, p, p.q, p.q_heads, plan.tile_tokens, plan.packed_heads));
     GK_TRY(map_tensor(ctx, &maps.k, p, p.k, p.kv_heads, KEYS));
     GK_TRY(map_tensor(ctx, &maps.v, p, p.v, p.kv_heads, KEYS));
-    return with_dtype_and_head(p.dtype, p.head_dim, [&](auto element, auto head) {
-        constexpr int D = decltype(head)::value;
+    return with_plain_head(p.dtype, p.head_dim, [&](auto element, auto head) {
+        constexpr int D = decltype(head)::D;
         dim3 grid(std::min(plan.item_count, ctx->processors));
         Launch shape = {"dualkv_forward", grid, HOPPER_THREADS, sizeof(Shared<D>)};
         return launch(ctx, forward_hopper_kernel<decltype(element), D>, shape, maps, p, plan);

@@ -27,8 +27,10 @@ __device__ __forceinline__ void to_operand(uint32_t (&a)[N / 2][4], const float 
 }
 
 // Scales, rounds and writes one of a lane's two rows. Neighbours trade halves to fill 32-byte sectors.
+// Columns from `size` on are padding.
 template <typename T, int N>
-__device__ __forceinline__ void store_row(T *row, bool valid, const float (&x)[N][4], int half, float scale) {
+__device__ __forceinline__ void store_row(T *row, bool valid, const float (&x)[N][4], int half, float scale,
+                                          int size = 8 * N) {
     int odd = lane_index() & 1;
     uint2 bits[N / 2];
 #pragma unroll
@@ -41,7 +43,9 @@ __device__ __forceinline__ void store_row(T *row, bool valid, const float (&x)[N
     if (!valid) return;
     auto *to = reinterpret_cast<uint2 *>(row + 8 * odd + 2 * (lane_index() & 2));
 #pragma unroll
-    for (int n = 0; n < N / 2; n++) to[4 * n] = bits[n];
+    for (int n = 0; n < N / 2; n++) {
+        if (16 * n < size) to[4 * n] = bits[n];
+    }
 }
 
 // ---- Forward ----
@@ -81,8 +85,22 @@ __device__ __forceinline__ void mask(float (&s)[N][4], const ForwardPlan &plan, 
     }
 }
 
-// The running softmax of a lane's two rows. A row sees the first key of its first step, so its maximum
-// is finite from then on.
+// Hides the keys that each row's window has left behind. `last_hidden` is the last such column for the tile's first
+// token.
+template <int N>
+__device__ __forceinline__ void mask_behind(float (&s)[N][4], const ForwardPlan &plan, int warp_row, int last_hidden) {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        const int hidden = last_hidden + token_of_row(plan, warp_row + lane_row(half)) - lane_column();
+#pragma unroll
+        for (int i = 0; i < 2 * N; i++) {
+            if (i / 2 * 8 + i % 2 <= hidden) s[i / 2][2 * half + i % 2] = -INFINITY;
+        }
+    }
+}
+
+// The running softmax of a lane's two rows. Without a window, a row sees the first key of its first step, so its
+// maximum is finite from then on. With one, it must start finite.
 struct Softmax {
     float top[2] = {-INFINITY, -INFINITY}; // the greatest score so far, unscaled
     float sum[2] = {0, 0};                 // over this lane's columns
@@ -111,7 +129,7 @@ struct Softmax {
 
     template <typename T, int N>
     __device__ __forceinline__ void store(const gk_dualkv_params &p, const ForwardPlan &plan, const Item &item,
-                                          int warp_row, const float (&out)[N][4]) const {
+                                          int warp_row, const float (&out)[N][4], int size = 8 * N) const {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const float total = warp_reduce<4>(sum[half], Sum{}), scale2 = p.scale * LOG2_E,
@@ -120,7 +138,7 @@ struct Softmax {
             int row = warp_row + lane_row(half), token = item.tile.first + token_of_row(plan, row);
             int head = item.head + row - token_of_row(plan, row) * plan.packed_heads;
             bool valid = token < item.tile.keys.end;
-            store_row(row_of<T>(p.out, token, head), valid, out, half, __fdividef(1, rounded));
+            store_row(row_of<T>(p.out, token, head), valid, out, half, __fdividef(1, rounded), size);
             if (valid && p.lse != nullptr && lane_column() == 0) {
                 p.lse[static_cast<int64_t>(head) * p.tokens + token] = (base + __log2f(total)) * (1 / LOG2_E);
             }
@@ -140,9 +158,8 @@ struct Keys {
     int first; // the second is 8 further
     uint32_t reach[2];
 
-    __device__ __forceinline__ Keys(const BackwardPlan &plan, int key_tile, int warp)
-        : first(key_tile * TILE_KEYS + 16 * warp + lane_row(0)), reach{plan.reach.data[first],
-                                                                       plan.reach.data[first + 8]} {}
+    __device__ __forceinline__ Keys(const BackwardPlan &plan, int key_tile, int warp, int keys = TILE_KEYS)
+        : first(key_tile * keys + 16 * warp + lane_row(0)), reach{plan.reach.data[first], plan.reach.data[first + 8]} {}
 
     // Column 0 is query `begin`.
     template <int N> __device__ __forceinline__ void mask(float (&s)[N][4], int begin) const {
@@ -156,22 +173,26 @@ struct Keys {
         }
     }
 
-    // Writes a finished sweep: rounded if it is the tile's only one, else to its slot.
-    template <typename T, int N>
+    // Writes a finished sweep: rounded if it is the tile's only one, else to its slot. The warp has the
+    // fragments from `piece` on, of ACROSS in a row.
+    template <typename T, int N, int KEYS = TILE_KEYS, int ACROSS = N>
     __device__ __forceinline__ void store(const gk_dualkv_params &p, const BackwardPlan &plan, const Sweep &sweep,
-                                          const float (&dk)[N][4], const float (&dv)[N][4]) const {
+                                          const float (&dk)[N][4], const float (&dv)[N][4], int piece = 0,
+                                          int size = 8 * ACROSS) const {
         if (sweep.partial < 0) {
 #pragma unroll
             for (int half = 0; half < 2; half++) {
                 int key = first + 8 * half;
-                store_row(row_of<T>(p.dk, key, sweep.kv_head), key < p.tokens, dk, half, p.scale);
-                store_row(row_of<T>(p.dv, key, sweep.kv_head), key < p.tokens, dv, half, 1);
+                store_row(row_of<T>(p.dk, key, sweep.kv_head) + 8 * piece, key < p.tokens, dk, half, p.scale,
+                          size - 8 * piece);
+                store_row(row_of<T>(p.dv, key, sweep.kv_head) + 8 * piece, key < p.tokens, dv, half, 1,
+                          size - 8 * piece);
             }
             return;
         }
-        constexpr int MATRIX = TILE_KEYS / 16 * N * WARP;
+        constexpr int MATRIX = KEYS / 16 * ACROSS * WARP;
         float4 *to = reinterpret_cast<float4 *>(plan.partials.data) + int64_t{2} * MATRIX * sweep.partial +
-                     first % TILE_KEYS / 16 * N * WARP + lane_index();
+                     (first % KEYS / 16 * ACROSS + piece) * WARP + lane_index();
 #pragma unroll
         for (int n = 0; n < N; n++) {
             to[n * WARP] = make_float4(dk[n][0], dk[n][1], dk[n][2], dk[n][3]);

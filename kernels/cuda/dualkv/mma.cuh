@@ -13,12 +13,17 @@ template <int WIDTH> struct Tile {
     // `row` is a multiple of 8, which keeps the swizzle.
     __device__ __forceinline__ Tile from_row(int row) const { return {address + row * ROW_BYTES}; }
 
-    // Starts copying ROWS tokens of one head. Tokens from `end` on are not read, and become zeros.
+    // `column` is a multiple of 64, for the same reason.
+    __device__ __forceinline__ Tile from_column(int column) const { return {address + 2 * column}; }
+
+    // Starts copying ROWS tokens of one head. Tokens from `end` on and columns from `size` on are not read, and become
+    // zeros.
     template <typename T, int ROWS, int THREADS>
-    __device__ __forceinline__ void fetch(const gk_strided &x, int head, int begin, int end) const {
+    __device__ __forceinline__ void fetch(const gk_strided &x, int head, int begin, int end, int size = WIDTH) const {
         constexpr int CHUNKS = WIDTH / 8, PASS = THREADS / CHUNKS;
         int row = static_cast<int>(threadIdx.x / CHUNKS), chunk = static_cast<int>(threadIdx.x % CHUNKS);
         const T *from = row_of<T>(x, begin + row, head) + 8 * chunk;
+        if (8 * chunk >= size) end = begin;
         uint32_t to = address + swizzled<WIDTH>(row, chunk);
 #pragma unroll
         for (int i = 0; i < ROWS; i += PASS, from += PASS * x.token_stride) {

@@ -56,10 +56,32 @@ int largest_divisor(int n, int64_t at_most) {
     return divisor;
 }
 
+bool is_general(const gk_dualkv_shape &shape) { return shape.window > 0 || !is_plain_size(shape.head_dim); }
+
+// Cuts the tile's chain after the keys that its first query sees, copying the spans that are left.
+void cut_chain(QueryTile &tile, std::vector<Span> &spans, int window, int step) {
+    Span &own = tile.keys;
+    own.begin = std::max(own.begin, tile.first + 1 - window);
+    tile.steps = ceil_div(own.end - own.begin, step);
+    int left = window - 1 - (tile.first - own.begin), next = own.next;
+    own.next = left > 0 && next >= 0 ? static_cast<int>(spans.size()) : -1;
+    while (left > 0 && next >= 0) {
+        if (spans.size() > MAX_TOKENS) throw std::bad_alloc();
+        Span span = spans[next];
+        span.begin = std::max(span.begin, span.end - left);
+        left -= span.end - span.begin, next = span.next;
+        span.next = left > 0 && next >= 0 ? static_cast<int>(spans.size()) + 1 : -1;
+        tile.steps += ceil_div(span.end - span.begin, step);
+        spans.push_back(span);
+    }
+}
+
 gk_status plan_forward(gk_context *ctx, gk_dualkv_plan *plan, const gk_dualkv_shape &shape) {
     ForwardPlan header = {};
-    header.hopper = on_hopper(ctx);
-    int group = shape.q_heads / shape.kv_heads, keys = step_keys(header.hopper);
+    header.general = is_general(shape), header.window = shape.window;
+    header.hopper = on_hopper(ctx) && !header.general;
+    const int group = shape.q_heads / shape.kv_heads;
+    const int keys = header.general ? general_step_keys(shape.head_dim) : step_keys(header.hopper);
     header.packed_heads = largest_divisor(group, MAX_PACKED_HEADS);
     header.row_to_token = ceil_div(1 << 16, header.packed_heads);
     header.tile_tokens = TILE_ROWS / header.packed_heads;
@@ -82,6 +104,7 @@ gk_status plan_forward(gk_context *ctx, gk_dualkv_plan *plan, const gk_dualkv_sh
         for (int first = segment.start; first < span.end; first += header.tile_tokens) {
             int end = std::min(first + header.tile_tokens, span.end);
             tiles.push_back({first, steps_above + ceil_div(end - span.begin, keys), {span.begin, end, span.next}});
+            if (shape.window) cut_chain(tiles.back(), spans, shape.window, keys);
         }
     }
     std::stable_sort(tiles.begin(), tiles.end(), [](auto &a, auto &b) { return a.steps > b.steps; });
@@ -100,7 +123,36 @@ gk_status plan_forward(gk_context *ctx, gk_dualkv_plan *plan, const gk_dualkv_sh
     return GK_OK;
 }
 
-// The most query blocks in one sweep, given each key tile's whole sweep.
+// For each key tile in turn, the runs of query blocks that see any of its keys. Without a window there is one.
+std::vector<Sweep> whole_sweeps(const gk_dualkv_shape &shape, int tile_keys, int queries) {
+    std::vector<Sweep> runs, whole;
+    const gk_segment *const last = shape.segments + shape.segment_count;
+    for (const gk_segment *own = shape.segments; own < last; own++) {
+        const int end = own->start + own->length;
+        for (int key = own->start; key < end; key += tile_keys - key % tile_keys) {
+            const int tile = key / tile_keys;
+            auto add = [&](int first, int64_t past) {
+                if (first < past)
+                    runs.push_back({tile, 0, first / queries, ceil_div(static_cast<int>(past), queries), -1, 0});
+            };
+            if (!shape.window) add(key, own->subtree_end);
+            const int last_key = std::min(end, (tile + 1) * tile_keys) - 1;
+            const int64_t past = int64_t{own->position} + last_key - own->start + shape.window;
+            for (const gk_segment *s = own; shape.window && s < last && s->start < own->subtree_end; s++)
+                add(std::max(s->start, key), s->start + std::min<int64_t>(s->length, past - s->position));
+        }
+    }
+    auto place = [](const Sweep &s) { return std::pair(s.key_tile, s.first_block); };
+    if (shape.window) std::sort(runs.begin(), runs.end(), [&](auto &a, auto &b) { return place(a) < place(b); });
+    for (const Sweep &run : runs) {
+        if (whole.empty() || whole.back().key_tile != run.key_tile || whole.back().end_block < run.first_block)
+            whole.push_back(run);
+        whole.back().end_block = std::max(whole.back().end_block, run.end_block);
+    }
+    return whole;
+}
+
+// The most query blocks in one sweep.
 int sweep_limit(const gk_context *ctx, const gk_dualkv_shape &shape, const std::vector<Sweep> &whole) {
     int64_t steps = 0;
     for (const Sweep &sweep : whole) steps += int64_t{sweep.end_block - sweep.first_block} * shape.q_heads;
@@ -145,35 +197,41 @@ std::vector<uint32_t> assign_turns(std::vector<Sweep> &sweeps, int block_count, 
 
 gk_status plan_backward(gk_context *ctx, gk_dualkv_plan *plan, const gk_dualkv_shape &shape) {
     BackwardPlan header = {};
-    header.hopper = on_hopper(ctx);
+    header.general = is_general(shape), header.window = shape.window;
+    header.hopper = on_hopper(ctx) && !header.general;
     header.deterministic = shape.deterministic;
     header.group = shape.q_heads / shape.kv_heads;
-    int queries = header.block_queries = step_queries(header.hopper, shape.head_dim);
+    const int queries = header.block_queries =
+        header.general ? GENERAL_STEP_QUERIES : step_queries(header.hopper, shape.head_dim);
+    const int keys = header.general ? GENERAL_TILE_KEYS : TILE_KEYS, tile_count = ceil_div(shape.tokens, keys);
+    const int width = header.general ? ceil_div<int>(shape.head_dim, GK_NARROW_HEAD) * GK_NARROW_HEAD : shape.head_dim;
     header.block_count = ceil_div(shape.tokens, queries);
-    int tile_count = ceil_div(shape.tokens, TILE_KEYS);
 
-    std::vector<uint32_t> reach(static_cast<size_t>(tile_count) * TILE_KEYS);
-    std::vector<Sweep> whole(tile_count);
+    std::vector<uint32_t> reach(static_cast<size_t>(tile_count) * keys);
+    std::vector<int32_t> positions(shape.window ? reach.size() : 0);
     for (int s = 0; s < shape.segment_count; s++) {
         const gk_segment &segment = shape.segments[s];
-        int end = segment.start + segment.length, end_block = ceil_div(segment.subtree_end, queries);
-        for (int key = segment.start; key < end; key++) reach[key] = segment.subtree_end - key;
-        for (int key = segment.start; key < end; key += TILE_KEYS - key % TILE_KEYS) {
-            int tile = key / TILE_KEYS;
-            whole[tile] = {tile, 0, tile * TILE_KEYS / queries, std::max(whole[tile].end_block, end_block), -1, 0};
+        for (int key = segment.start; key < segment.start + segment.length; key++) {
+            reach[key] = segment.subtree_end - key;
+            if (shape.window) positions[key] = segment.position + key - segment.start;
         }
     }
 
+    const std::vector<Sweep> whole = whole_sweeps(shape, keys, queries);
     int limit = sweep_limit(ctx, shape, whole), partial_count = 0;
     std::vector<Sweep> sweeps;
     std::vector<Split> splits;
-    for (const Sweep &tile : whole) {
-        int parts = ceil_div(tile.end_block - tile.first_block, limit);
+    for (auto begin = whole.begin(), past = begin; begin < whole.end(); begin = past) {
+        const int tile = begin->key_tile;
+        int parts = 0;
+        for (; past < whole.end() && past->key_tile == tile; past++)
+            parts += ceil_div(past->end_block - past->first_block, limit);
         for (int head = 0; head < shape.kv_heads; head++) {
-            if (parts > 1) splits.push_back({tile.key_tile, head, partial_count, parts});
-            for (int end = tile.end_block; end > tile.first_block; end -= limit) {
-                int first = std::max(end - limit, tile.first_block);
-                sweeps.push_back({tile.key_tile, head, first, end, parts > 1 ? partial_count++ : -1, 0});
+            if (parts > 1) splits.push_back({tile, head, partial_count, parts});
+            for (auto run = begin; run < past; run++) {
+                for (int end = run->end_block; end > run->first_block; end -= limit)
+                    sweeps.push_back({tile, head, std::max(end - limit, run->first_block), end,
+                                      parts > 1 ? partial_count++ : -1, 0});
             }
         }
     }
@@ -188,13 +246,14 @@ gk_status plan_backward(gk_context *ctx, gk_dualkv_plan *plan, const gk_dualkv_s
     scratch.place(header.ticket, 1);
     scratch.place(header.added, blocks);
     scratch.place(header.stats, blocks * 2 * queries);
-    scratch.place(header.dq, blocks * queries * shape.head_dim);
-    scratch.place(header.partials, static_cast<size_t>(partial_count) * 2 * TILE_KEYS * shape.head_dim);
+    scratch.place(header.dq, blocks * queries * width);
+    scratch.place(header.partials, static_cast<size_t>(partial_count) * 2 * keys * width);
 
     Writer<BackwardPlan> writer;
     writer.add(header.sweeps, sweeps);
     writer.add(header.splits, splits);
     writer.add(header.reach, reach);
+    writer.add(header.positions, positions);
     writer.add(header.turns, turns);
     writer.finish(plan, header, scratch.bytes);
     return GK_OK;
@@ -208,7 +267,6 @@ gk_status gk::dualkv_plan(gk_context *ctx, gk_dualkv_plan *plan, const gk_dualkv
     if (shape->tokens > MAX_TOKENS) {
         return gk_fail(ctx, GK_UNSUPPORTED, "layout has %d tokens; a GPU takes %d", shape->tokens, MAX_TOKENS);
     }
-    if (shape->window) return gk_fail(ctx, GK_UNSUPPORTED, "rows past a sliding window are not supported on a GPU");
     try {
         return shape->backward ? plan_backward(ctx, plan, *shape) : plan_forward(ctx, plan, *shape);
     } catch (const std::bad_alloc &) {

@@ -5,7 +5,7 @@
 //     P^T = exp(K Q^T - lse),  dS^T = P^T * (V dO^T - delta),  dV += P^T dO,  dK += dS^T Q.
 // dS^T then crosses shared memory, so that each warp can add a 32 x D/4 piece of dS K to dQ's sums.
 // Shared memory's bandwidth bounds it: with 16 keys a warp, a load feeds only two mma.
-#include "mma.cuh"
+#include "sweep.cuh"
 
 namespace gk::dualkv {
 namespace {
@@ -21,13 +21,6 @@ template <int D> struct Shared {
     Sweep sweep; // here, as the loop has no register to spare
 };
 
-struct Step {
-    int block, head;
-    __device__ __forceinline__ int64_t index(const BackwardPlan &plan) const {
-        return static_cast<int64_t>(head) * plan.block_count + block;
-    }
-};
-
 template <typename T, int D>
 __device__ __forceinline__ void fetch_queries(Shared<D> &shared, int stage, const gk_dualkv_params &p,
                                               const BackwardPlan &plan, Step step) {
@@ -36,16 +29,6 @@ __device__ __forceinline__ void fetch_queries(Shared<D> &shared, int stage, cons
     if (threadIdx.x < 2 * QUERIES / 4) {
         const float *stats = plan.stats.data + step.index(plan) * 2 * QUERIES;
         copy16_async(shared_address(shared.stats[stage] + 4 * threadIdx.x), stats + 4 * threadIdx.x);
-    }
-}
-
-template <typename T, int D>
-__device__ __forceinline__ void load_values(uint32_t (&v)[D / 16][4], const gk_dualkv_params &p, int key, int head) {
-#pragma unroll
-    for (int half = 0; half < 2; half++, key += 8) {
-        const auto *row = reinterpret_cast<const uint32_t *>(row_of<T>(p.v, key, head) + lane_column());
-#pragma unroll
-        for (int n = 0; n < D / 8; n++) v[n / 2][n % 2 * 2 + half] = key < p.tokens ? row[4 * n] : 0;
     }
 }
 
@@ -134,21 +117,14 @@ __global__ void __launch_bounds__(THREADS, 1) sweep_kernel(const gk_dualkv_param
         }
 
         const uint32_t added = step.index(plan); // a pointer would take a register more
-        if (DETERMINISTIC && threadIdx.x == 0) {
-            uint32_t turn = plan.turns.data[sweep.turns + step.block - sweep.first_block];
-            while (*static_cast<volatile uint32_t *>(&plan.added.data[added]) != turn) continue;
-            __threadfence();
-        }
+        if (DETERMINISTIC && threadIdx.x == 0) await_turn(plan, sweep, step.block, added);
         __syncthreads(); // dS is whole, and every warp is done with dO
         if (more) d_out.template fetch<T, QUERIES, THREADS>(p.d_out, next.head, next.block * QUERIES, p.tokens);
         commit_copies();
         add_query_gradient<T>(plan.dq.data + step.index(plan) * QUERIES * D, {shared_address(shared.ds)}, k, warp);
         wait_copies<0>();
         __syncthreads(); // the next step's tiles have arrived, and every warp is done with dS
-        if (DETERMINISTIC && threadIdx.x == 0) {
-            __threadfence(); // after the barrier, this orders the whole block's additions
-            atomicAdd(&plan.added.data[added], 1U);
-        }
+        if (DETERMINISTIC && threadIdx.x == 0) end_turn(plan, added);
         step = next;
     }
     // Found again, or the loop would have to carry the row offsets that load_values worked out.
@@ -158,8 +134,8 @@ __global__ void __launch_bounds__(THREADS, 1) sweep_kernel(const gk_dualkv_param
 } // namespace
 
 gk_status sweep_portable(gk_context *ctx, const gk_dualkv_params &p, const BackwardPlan &plan) {
-    return with_dtype_and_head(p.dtype, p.head_dim, [&](auto element, auto head) {
-        constexpr int D = decltype(head)::value;
+    return with_plain_head(p.dtype, p.head_dim, [&](auto element, auto head) {
+        constexpr int D = decltype(head)::D;
         static_assert(sizeof(Shared<D>) <= 99 << 10, "the limit of sm_86 and sm_89");
         Launch shape = {"dualkv_sweep", dim3(plan.sweep_count), THREADS, sizeof(Shared<D>)};
         using T = decltype(element);

@@ -208,8 +208,8 @@ gk_status sweep_hopper(gk_context *ctx, const gk_dualkv_params &p, const Backwar
     GK_TRY(map_tensor(ctx, &maps.d_out, p, p.d_out, p.q_heads, plan.block_queries));
     GK_TRY(map_tensor(ctx, &maps.k, p, p.k, p.kv_heads, TILE_KEYS));
     GK_TRY(map_tensor(ctx, &maps.v, p, p.v, p.kv_heads, TILE_KEYS));
-    return with_dtype_and_head(p.dtype, p.head_dim, [&](auto element, auto head) {
-        constexpr int D = decltype(head)::value;
+    return with_plain_head(p.dtype, p.head_dim, [&](auto element, auto head) {
+        constexpr int D = decltype(head)::D;
         dim3 grid(std::min(plan.sweep_count, ctx->processors));
         Launch shape = {"dualkv_sweep", grid, HOPPER_THREADS, sizeof(Shared<D>)};
         return launch(ctx, sweep_hopper_kernel<decltype(element), D>, shape, maps, p, plan);

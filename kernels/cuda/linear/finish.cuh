@@ -164,7 +164,7 @@ template <typename T, int COLUMNS> struct ConcatFinisher {
             if (sent >= at.rows) signal[i] = 0;
             lines[i] = slot == own && at.first + column + 8 * i < at.n ? own_lines : 0;
             bias[i] = *reinterpret_cast<const float2 *>(biases + column + 8 * i);
-            if (f.gained && lines[i] > 0) gain[i] = load2<T>(f.gain, at.first + column + 8 * i);
+            if (f.gained && lines[i] > 0) gain[i] = load_gains2<T>(f.gain, at.first + column + 8 * i);
         }
         rounds = __shfl_sync(ALL_LANES, own_lines, 0);
         from = inbox + line * LINE_BYTES + 16 * own, part_bytes = each * LINE_BYTES, round_bytes = step * LINE_BYTES;

@@ -207,10 +207,12 @@ __global__ void __launch_bounds__(2 * WARPGROUP + WARP, KIND == GK_LINEAR_LOGITS
         finisher.scale(sums, scales);
         if constexpr (KIND == GK_LINEAR_LOGITS) {
             finisher.logits(p, at, sums);
+        } else if (p.activation == GK_GELU) {
+            finisher.gate(sums, [](float gate, float up) { return swiglu<T>(gate, up, GK_GELU); });
         } else if (p.fusion.x_squares.data) { // x is not rounded as the trainer's is, so there is no rounding to share
-            finisher.gate(sums, [](float gate, float up) { return silu(gate) * up; });
+            finisher.gate(sums, [](float gate, float up) { return activate(gate, GK_SILU) * up; });
         } else {
-            finisher.gate(sums, [](float gate, float up) { return swiglu<T>(gate, up); });
+            finisher.gate(sums, [](float gate, float up) { return swiglu<T>(gate, up, GK_SILU); });
         }
     }
 #else

@@ -25,17 +25,18 @@ __global__ void __launch_bounds__(THREADS) bias_kernel(Out *out, const gk_linear
 }
 
 // `both` is [rows, 2 n]: the gate, then the up projection.
-template <typename T> __global__ void __launch_bounds__(THREADS) swiglu_kernel(T *out, const T *both, int n) {
+template <typename T>
+__global__ void __launch_bounds__(THREADS) swiglu_kernel(T *out, const T *both, int n, gk_activation activation) {
     const int column = (blockIdx.y * THREADS + threadIdx.x) * 8;
     out += static_cast<int64_t>(blockIdx.x) * n, both += static_cast<int64_t>(blockIdx.x) * 2 * n;
     wait_previous_kernel();
     if (n % 8 != 0) {
-        for (int i = column; i < min(n, column + 8); i++) out[i] = swiglu<T>(both[i], both[n + i]);
+        for (int i = column; i < min(n, column + 8); i++) out[i] = swiglu<T>(both[i], both[n + i], activation);
     } else if (column < n) {
         float gate[8], up[8];
         load8(gate, both + column), load8(up, both + n + column);
 #pragma unroll
-        for (int i = 0; i < 8; i++) gate[i] = swiglu<T>(gate[i], up[i]);
+        for (int i = 0; i < 8; i++) gate[i] = swiglu<T>(gate[i], up[i], activation);
         store8(out + column, gate);
     }
 }
@@ -79,7 +80,7 @@ template <typename T> gk_status by_cublas(gk_context *ctx, const gk_linear_param
     GK_TRY(side_by_side<T>(ctx, both, p));
     int n = p.matrices[0].n;
     return launch(ctx, swiglu_kernel<T>, {"swiglu", dim3(p.rows, ceil_div(n, 8 * THREADS)), THREADS, 0, ctx->capturing},
-                  static_cast<T *>(p.out), static_cast<const T *>(both), n);
+                  static_cast<T *>(p.out), static_cast<const T *>(both), n, p.activation);
 }
 
 } // namespace

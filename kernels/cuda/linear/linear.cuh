@@ -25,12 +25,14 @@ template <typename T> struct Column {
     __device__ __forceinline__ float offset() const { return bias ? static_cast<float>(*bias) : 0.0F; }
 };
 
-__device__ __forceinline__ float silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
+__device__ __forceinline__ float activate(float x, gk_activation activation) {
+    return __fdividef(x, 1 + __expf(activation == GK_GELU ? -x * (GK_GELU_LINEAR + GK_GELU_CUBIC * x * x) : -x));
+}
 
 // Rounds where the trainer's MLP does, so that the two err alike and their log-probs stay close.
-template <typename T> __device__ __forceinline__ float swiglu(float gate, float up) {
+template <typename T> __device__ __forceinline__ float swiglu(float gate, float up, gk_activation activation) {
     float2 inputs = unpack2<T>(pack2<T>(gate, up));
-    return static_cast<float>(static_cast<T>(silu(inputs.x))) * inputs.y;
+    return static_cast<float>(static_cast<T>(activate(inputs.x, activation))) * inputs.y;
 }
 
 struct TileShape {

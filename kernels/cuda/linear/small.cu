@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(Shape::THREADS) small_linear_kernel(const gk_l
         float2 y = pair_at(row, column);
         if (gated) {
             float2 up = pair_at(row, column + COLUMNS / 2);
-            y = make_float2(swiglu<T>(y.x, up.x), swiglu<T>(y.y, up.y));
+            y = make_float2(swiglu<T>(y.x, up.x, p.activation), swiglu<T>(y.y, up.y, p.activation));
         }
         const int64_t at = static_cast<int64_t>(first_row + row) * width + first_column + column;
         if (p.kind == GK_LINEAR_RESIDUAL) {

@@ -5,55 +5,76 @@
 
 namespace gk {
 
-// A lane's share of one head: eight elements of the first half and their partners in the second.
-// D / 16 adjacent lanes hold the head, and `part` says which of them this is.
-template <typename T, int D> struct HeadSlice {
-    static constexpr int LANES = D / 16;
-    float low[8] = {}, high[8] = {};
-    int part = threadIdx.x % LANES;
+template <typename H> __device__ __forceinline__ int q_step(const gk_heads &heads) {
+    return H::GENERAL ? heads.q_step : H::D;
+}
 
-    __device__ __forceinline__ void load(const T *head) {
-        load8(low, head + part * 8);
-        load8(high, head + D / 2 + part * 8);
+// A lane's share of one head: eight elements and their partners in the rotation, or sixteen that are not rotated.
+// D / 16 adjacent lanes hold the head, and those past its end hold zeros.
+template <typename T, typename H> struct HeadSlice {
+    static constexpr int LANES = H::D / 16;
+    float low[8] = {}, high[8] = {};
+    int low_at, high_at, size;
+
+    __device__ __forceinline__ explicit HeadSlice(const gk_heads &heads) : size(H::size(heads.head_dim)) {
+        const int part = threadIdx.x % LANES, rotated = H::size(heads.rotated);
+        low_at = 16 * part < rotated ? 8 * part : 16 * part;
+        high_at = low_at + (16 * part < rotated ? rotated / 2 : 8);
     }
 
-    __device__ __forceinline__ void store(T *head) const {
-        store8(head + part * 8, low);
-        store8(head + D / 2 + part * 8, high);
+    __device__ __forceinline__ bool exists() const { return !H::GENERAL || low_at < size; }
+
+    __device__ __forceinline__ void load(const T *head) {
+        if (exists()) load8(low, head + low_at), load8(high, head + high_at);
+    }
+
+    __device__ __forceinline__ void load_gains(gk_values gains) {
+        if (exists()) load_gains8<T>(low, gains, low_at), load_gains8<T>(high, gains, high_at);
+    }
+
+    template <typename V> __device__ __forceinline__ void store_padded(V *head) const {
+        store8(head + low_at, low), store8(head + high_at, high);
+    }
+
+    template <typename V> __device__ __forceinline__ void store(V *head) const {
+        if (exists()) store_padded(head);
     }
 
     // The whole warp must call this; a head with no gain stays as it is.
-    __device__ __forceinline__ void norm(gk_values gain, float eps) {
+    __device__ __forceinline__ void norm(const gk_heads &heads, gk_values gain) {
         float squares = 0;
 #pragma unroll
         for (int i = 0; i < 8; i++) squares += low[i] * low[i] + high[i] * high[i];
-        float scale = rsqrtf(warp_reduce<LANES>(squares, Sum{}) / D + eps);
+        float scale = rsqrtf(warp_reduce<LANES>(squares, Sum{}) / size + heads.eps);
         if (!gain.data) return;
-        HeadSlice gains;
-        load8<T>(gains.low, gain, part * 8), load8<T>(gains.high, gain, D / 2 + part * 8);
+        HeadSlice gains(heads);
+        gains.load_gains(gain);
 #pragma unroll
         for (int i = 0; i < 8; i++) low[i] = low[i] * scale * gains.low[i], high[i] = high[i] * scale * gains.high[i];
     }
 };
 
 // The rotation of a lane's HeadSlice at one position.
-template <int D> struct HeadRotation {
+template <typename H> struct HeadRotation {
     float cosines[8], sines[8];
 
     __device__ __forceinline__ HeadRotation(const gk_heads &heads, int position) {
         // 1 / pi in two parts. sincosf would take local memory for its largest angles.
         constexpr float INV_PI = 0.31830987F, INV_PI_REST = 1.28412765e-08F;
+        const int first = threadIdx.x % (H::D / 16) * 8;
+        const bool turns = !H::GENERAL || 2 * first < heads.rotated;
+        const float scale = turns ? heads.rope_scale : 1;
 #pragma unroll
         for (int i = 0; i < 8; i++) {
-            const float inv_freq = heads.inv_freq ? heads.inv_freq[threadIdx.x % (D / 16) * 8 + i] : 0;
+            const float inv_freq = heads.inv_freq && turns ? heads.inv_freq[first + i] : 0;
             const float angle = __fmul_rn(static_cast<float>(position), inv_freq); // rounded as in HF
             const float whole = 2 * rintf(angle * (INV_PI / 2));
             sincospif(fmaf(angle, INV_PI_REST, fmaf(angle, INV_PI, -whole)), &sines[i], &cosines[i]);
-            sines[i] *= heads.rope_scale, cosines[i] *= heads.rope_scale;
+            sines[i] *= scale, cosines[i] *= scale;
         }
     }
 
-    template <typename T> __device__ __forceinline__ void apply(HeadSlice<T, D> &x) const {
+    template <typename T> __device__ __forceinline__ void apply(HeadSlice<T, H> &x) const {
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             const float a = x.low[i], b = x.high[i];
@@ -64,8 +85,19 @@ template <int D> struct HeadRotation {
 };
 
 // A page's keys for one KV head; its values follow them.
-template <typename T, int D> __device__ __forceinline__ T *page_keys(const gk_heads &heads, int page, int head) {
-    return static_cast<T *>(heads.cache) + (static_cast<int64_t>(page) * heads.kv_heads + head) * 2 * GK_PAGE * D;
+template <typename T, typename H> __device__ __forceinline__ T *page_keys(const gk_heads &heads, int page, int head) {
+    return static_cast<T *>(heads.cache) +
+           (static_cast<int64_t>(page) * heads.kv_heads + head) * 2 * GK_PAGE * H::size(heads.head_dim);
+}
+
+// Calls body(T{}, Head{}).
+template <typename Body> gk_status with_heads(gk_context *ctx, const gk_heads &h, bool has_window, Body body) {
+    if (h.rotated % 16 != 0) {
+        return gk_fail(ctx, GK_UNSUPPORTED,
+                       "RoPE over %d elements of a head is not supported on a GPU, only multiples of 16", h.rotated);
+    }
+    const bool plain = is_plain_size(h.head_dim) && h.rotated == h.head_dim && h.q_step == h.head_dim && !has_window;
+    return with_head(h.dtype, h.head_dim, !plain, body);
 }
 
 } // namespace gk

@@ -9,6 +9,7 @@ namespace gk {
 gk_status convert(gk_context *ctx, const gk_move *moves, int32_t count, gk_dtype dtype);
 gk_status sum_rows(gk_context *ctx, const gk_sum_rows_params *p);
 gk_status norm_backward(gk_context *ctx, const gk_norm_backward_params *p);
+gk_status branch_backward(gk_context *ctx, const gk_branch_backward_params *p);
 gk_status rotate_forward(gk_context *ctx, const gk_rotate_params *p);
 gk_status rotate_backward(gk_context *ctx, const gk_rotate_params *p);
 gk_status gate_forward(gk_context *ctx, const gk_gate_params *p);

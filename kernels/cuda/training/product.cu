@@ -276,7 +276,7 @@ template <gk_finish FINISH, bool BACKWARD> gk_status run_any_tile(gk_context *ct
 bool fuses(const gk_context *ctx, const gk_product_params *p) {
     // cuBLAS does a plain product in one pass too.
     const bool plain = p->finish == GK_FINISH_STORE && p->weights.count == 1 && p->rank == 0 && !p->bias;
-    return on_hopper(ctx) && !plain && p->n % 8 == 0 && p->k % 8 == 0 && fits(*p, 128);
+    return on_hopper(ctx) && !plain && p->gate.activation == GK_SILU && p->n % 8 == 0 && p->k % 8 == 0 && fits(*p, 128);
 }
 
 gk_status product(gk_context *ctx, const gk_product_params *p) {

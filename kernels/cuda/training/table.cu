@@ -11,6 +11,7 @@ const gk_training_ops *gk::training_ops() {
         ops.multiply = cublas_gemm;
         ops.sum_rows = sum_rows;
         ops.norm_backward = norm_backward;
+        ops.branch_backward = branch_backward;
         ops.rotate_forward = rotate_forward;
         ops.rotate_backward = rotate_backward;
         ops.gate_forward = gate_forward;

@@ -34,25 +34,26 @@ _LIBRARIES = ("torch.nn.modules.", "transformers.models.", "transformers.activat
 
 def check_unmodified(model: Description) -> None:
     """The engine reads weights and runs no module, so it would skip any code that was put in."""
-    decoder, frame, prefix = model.decoder, model.frame, model.family.prefix
-    if type(decoder).forward.__qualname__ != f"{prefix}ForCausalLM.forward":
+    decoder, frame, name = model.decoder, model.frame, model.family.name
+    if type(decoder).forward.__qualname__.removesuffix(".forward") not in model.family.decoders:
         raise UnsupportedError(f"model: {type(decoder).__name__} has its own forward, which the engine would skip")
-    if decoder.config.hidden_act not in ("silu", "swish"):
-        raise UnsupportedError(f"model: the activation '{decoder.config.hidden_act}' is not supported, only SiLU")
     check_noiseless(frame.embedding)
     for module in not_bare(all_modules(decoder), FUNCTIONS):
         if found := alteration(module):
             raise UnsupportedError(f"model: {found.replace('{}', model.name_of(module))}, which the engine would skip")
 
-    check_class(model, frame.embedding, "Embedding", active_module)
-    check_class(model, frame.final_norm.module, f"{prefix}RMSNorm", active_module)
+    check_class(model, frame.embedding, name("Embedding"), active_module)
+    check_class(model, frame.final_norm.module, name("RMSNorm"), active_module)
     for layer in model.layers:
         for kind, module in layer.containers.items():
-            check_class(model, module, prefix + kind)
+            check_class(model, module, name(kind))
         for norm in layer.norms:
-            check_class(model, norm.module, f"{prefix}RMSNorm", active_module)
-        if not is_silu(layer.mlp.activation):
-            check_class(model, layer.mlp.activation, "SiLUActivation")
+            check_class(model, norm.module, name("RMSNorm"), active_module)
+        if not is_silu(activation := layer.mlp.activation) and not is_gelu(activation):
+            where, kind = model.name_of(layer.mlp.block.module), type(activation).__name__
+            raise UnsupportedError(
+                f"model: the activation of {where} is a {kind}. Only SiLU and GELU by tanh are supported"
+            )
 
 
 def check_class(model: Description, module: Any, expected: str, inside: Any = unwrap) -> None:
@@ -97,6 +98,12 @@ def why_it_may_interfere(module: nn.Module) -> str | None:
 def is_silu(activation: Any) -> bool:
     inner = unwrap(activation) if isinstance(activation, nn.Module) else activation
     return activation is silu or is_stock(inner, "SiLU") or is_stock(inner, "SiLUActivation")
+
+
+def is_gelu(activation: Any) -> bool:
+    """By tanh."""
+    inner = unwrap(activation) if isinstance(activation, nn.Module) else activation
+    return is_stock(inner, "GELUTanh") or is_stock(inner, "NewGELUActivation")
 
 
 def why_it_must_run(module: nn.Module) -> str | None:

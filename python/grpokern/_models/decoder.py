@@ -8,7 +8,7 @@ from torch import nn
 from _grpokern import UnsupportedError
 from grpokern._libraries.peft import base_model
 from grpokern._libraries.torch import unwrap, unwrap_whole
-from grpokern._models.description import Description
+from grpokern._models.description import Description, text_config
 from grpokern._models.families import FAMILIES
 
 
@@ -23,14 +23,14 @@ def inner_model(model: Any) -> Any:
 
 
 def find_decoder(model: Any) -> Any:
-    """`inner_model`, if it is a ...ForCausalLM of a family that we know."""
+    """`inner_model`, if it is a language model of a family that we know."""
     outer, model = model, inner_model(model)
     peft = getattr(unwrap_whole(outer), "active_peft_config", None)
     if peft is not None and peft.is_prompt_learning:
         raise UnsupportedError(f"model: PEFT's {peft.peft_type.value} is not supported")
-    family = FAMILIES.get(getattr(getattr(model, "config", None), "model_type", ""))
-    if family is None or not any(cls.__name__ == f"{family.prefix}ForCausalLM" for cls in type(model).__mro__):
-        supported = ", ".join(f"{known.prefix}ForCausalLM" for known in FAMILIES.values())
+    family = FAMILIES.get(getattr(text_config(model), "model_type", ""))
+    if family is None or not any(cls.__name__ in family.decoders for cls in type(model).__mro__):
+        supported = ", ".join(dict.fromkeys(name for known in FAMILIES.values() for name in known.decoders))
         raise UnsupportedError(f"model: {type(model).__name__} is not supported. These are: {supported}")
     return model
 
@@ -38,10 +38,11 @@ def find_decoder(model: Any) -> Any:
 def describe(model: Any) -> Description:
     """As it is now. Nothing is kept, so that nothing goes stale."""
     decoder = find_decoder(model)
-    family = FAMILIES[decoder.config.model_type]
+    config = text_config(decoder)
+    family = FAMILIES[config.model_type]
     try:
         frame = family.frame(decoder)
-        used = list(frame.layers)[: decoder.config.num_hidden_layers]
+        used = list(frame.layers)[: config.num_hidden_layers]
         return Description(decoder, family, frame, tuple(family.layer(unwrap(module)) for module in used))
     except AttributeError as error:
         raise UnsupportedError(f"model: its modules are not laid out as {family.prefix}'s are: {error}") from error

@@ -5,8 +5,15 @@ through it. A module is given as it is found, wrappers and adapters included. A 
 the engine then refuses the model, and `score` runs the model's own layer code.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
+
+
+def text_config(model: Any) -> Any:
+    """A multimodal model keeps its language model's apart."""
+    config = getattr(model, "config", None)
+    return getattr(config, "text_config", None) or config
 
 
 class Linear(NamedTuple):
@@ -19,20 +26,22 @@ class Linear(NamedTuple):
 
 
 class Norm(NamedTuple):
-    """An RMS norm, whose gain is the module's `weight`."""
+    """An RMS norm, whose gain is the module's `weight`, or 1 + that."""
 
     module: Any
     eps: float
+    from_one: bool = False
 
 
 class Block(NamedTuple):
-    """residual += residual_scale * output(f(inputs(norm(residual)))), where f is attention or the gate."""
+    """residual += residual_scale * after(output(f(inputs(norm(residual))))), where f is attention or the gate."""
 
     module: Any  # that holds the projections
     norm: Norm
     inputs: tuple[Linear, ...]
     output: Linear
     residual_scale: float
+    after: Norm | None = None
 
 
 class Attention(NamedTuple):
@@ -47,6 +56,7 @@ class Attention(NamedTuple):
     window: int | None  # keys that a query sees, its own included
     dropout: float  # in training mode
     rope_name: str | None = None  # of its table, if the model has several
+    gated: bool = False  # each head of q is followed by a gate, whose sigmoid multiplies the head's output
 
 
 class MLP(NamedTuple):
@@ -63,7 +73,8 @@ class Layer(NamedTuple):
 
     @property
     def norms(self) -> list[Norm]:
-        found = self.attention.block.norm, self.attention.q_norm, self.attention.k_norm, self.mlp.block.norm
+        mixer, mlp = self.attention.block, self.mlp.block
+        found = mixer.norm, self.attention.q_norm, self.attention.k_norm, mixer.after, mlp.norm, mlp.after
         return [norm for norm in found if norm is not None]
 
     @property
@@ -76,7 +87,7 @@ class Frame(NamedTuple):
     """All but the layers' insides."""
 
     embedding: Any
-    embedding_scale: float
+    embedding_scale: Any  # a number, or a tensor that is first rounded to the embedding's dtype
     layers: Any  # the list of their modules
     rope: Any  # the module that makes RoPE's angles, or None
     final_norm: Norm
@@ -89,8 +100,17 @@ class Family(NamedTuple):
     """Either function raises UnsupportedError for what the description can't express."""
 
     prefix: str  # of the names of its classes in transformers
-    frame: Callable[[Any], Frame]  # from a ...ForCausalLM
+    frame: Callable[[Any], Frame]  # from one of `decoders`
     layer: Callable[[Any], Layer]
+    renamed: Mapping[str, str] = MappingProxyType({})  # classes whose names are not the usual ones, by the usual ending
+    multimodal: tuple[str, ...] = ()  # the classes that hold it as their language model
+
+    def name(self, ending: str) -> str:
+        return self.renamed.get(ending) or ("Embedding" if ending == "Embedding" else self.prefix + ending)
+
+    @property
+    def decoders(self) -> tuple[str, ...]:
+        return self.name("ForCausalLM"), *self.multimodal
 
 
 class Description(NamedTuple):
@@ -102,7 +122,7 @@ class Description(NamedTuple):
 
     @property
     def config(self) -> Any:
-        return self.decoder.config
+        return text_config(self.decoder)
 
     @property
     def vocab(self) -> int:

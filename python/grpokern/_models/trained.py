@@ -20,6 +20,7 @@ from grpokern._libraries.torch import (
 )
 from grpokern._libraries.transformers import ROTATE, offloads_checkpoints, source_of
 from grpokern._models.altered import (
+    is_gelu,
     is_library_code,
     is_silu,
     is_stock,
@@ -54,6 +55,7 @@ class TrainedBlock(NamedTuple):
     inputs: Sequence[Matrix]
     output: Matrix
     residual_scale: float
+    after: Norm | None
 
 
 class TrainedLayer(NamedTuple):
@@ -63,6 +65,7 @@ class TrainedLayer(NamedTuple):
     attention: TrainedBlock
     mlp: TrainedBlock
     head_norms: Sequence[Norm]  # of q and k, or none
+    gelu: bool  # or else SiLU
     checkpoints: bool
     offloads: bool  # its checkpoint
 
@@ -91,8 +94,8 @@ def _path_to(goal: nn.Module, module: nn.Module) -> list[nn.Module]:
 def _why_not_around(wrapped: nn.Module, model: Description) -> Unfit | None:
     """The pass reads a layer just before its turn, and is there for one call. Other code might upset either."""
     path = _path_to(model.frame.layers, wrapped)
-    for module, kind in (model.decoder, "ForCausalLM"), (path[-1], "Model"):
-        if not is_stock(module, model.family.prefix + kind):
+    for module, names in (model.decoder, model.family.decoders), (path[-1], [model.family.name("Model")]):
+        if not any(is_stock(module, name) for name in names):
             return Unfit(module, "{} has a forward of its own")
     return next((Unfit(module, text) for module in path if (text := why_it_may_interfere(module))), None)
 
@@ -107,7 +110,7 @@ def _why_not_within(model: Description) -> Unfit | None:
         return None
     rope = unwrap(model.frame.rope)
     learns = any(table.requires_grad for table in (*rope.parameters(), *rope.buffers()))
-    if not is_stock(rope, f"{model.family.prefix}RotaryEmbedding") or learns:
+    if not is_stock(rope, model.family.name("RotaryEmbedding")) or learns:
         return Unfit(rope, "{} is not transformers' own fixed RoPE")
     if not is_library_code(source_of(type(rope)).get(ROTATE)):
         return Unfit(rope, f"transformers' {ROTATE} was replaced")
@@ -121,7 +124,7 @@ def _require(is_plain: bool, module: Any) -> None:
 
 class _Reader:
     def __init__(self, model: Description, outer: Any, layer: Layer, autocast: bool) -> None:
-        self._layer, self._prefix, self._autocast = layer, model.family.prefix, autocast
+        self._layer, self._name, self._autocast = layer, model.family.name, autocast
         self._skipped: list[Any] = []  # the modules that a stock layer would call, and the pass won't
         self._wrappers = [] if outer is layer.module else _path_to(layer.module, outer)
         self._in_checkpoint = _has_checkpoint(self._wrappers)
@@ -129,19 +132,20 @@ class _Reader:
         self._sizes = 0  # the matrices', all in one by bitwise or
 
     def layer(self, device: torch.device) -> TrainedLayer:
-        layer, prefix = self._layer, self._prefix
+        layer, name = self._layer, self._name
         module, attention, mlp = layer
-        if own_class(module, f"{prefix}DecoderLayer").__name__ != f"{prefix}DecoderLayer" or "forward" in vars(module):
+        if own_class(module, name("DecoderLayer")).__name__ != name("DecoderLayer") or "forward" in vars(module):
             raise Unfit(module, "{} has code of its own")
         for part in *self._wrappers, module:
             if checkpointed_module(part) is None and (text := why_it_may_interfere(part)):
                 raise Unfit(part, text)
         for kind, container in layer.containers.items():  # the layer's other hooks will run
             inner = container if container is module else self._inside(container, unwrap)
-            _require(is_stock(inner, prefix + kind), container)
+            _require(is_stock(inner, name(kind)), container)
             self._skipped += [part for part in children(inner).values() if part is not None]
-        if not is_silu(mlp.activation):
-            raise Unfit(mlp.block.module, "the activation of {} is not SiLU")
+        gelu = not is_silu(mlp.activation)
+        if gelu and not is_gelu(mlp.activation):
+            raise Unfit(mlp.block.module, "the activation of {} is neither SiLU nor GELU by tanh")
         if isinstance(mlp.activation, nn.Module):
             self._inside(mlp.activation, unwrap)
         blocks = self._block(attention.block), self._block(mlp.block)
@@ -158,7 +162,7 @@ class _Reader:
             raise Unfit(module, f"the hidden size is over {_grpokern.MAX_WIDTH}")
         switched_on = module.gradient_checkpointing and module.training
         offloads = switched_on and offloads_checkpoints(module)
-        return TrainedLayer(layer, *blocks, head_norms, switched_on or self._in_checkpoint, offloads)
+        return TrainedLayer(layer, *blocks, head_norms, gelu, switched_on or self._in_checkpoint, offloads)
 
     def _inside(self, module: Any, look: Callable[[Any], Any]) -> Any:
         _require(isinstance(module, nn.Module), module)
@@ -170,16 +174,17 @@ class _Reader:
 
     def _norm(self, norm: Norm) -> Norm:
         module = self._inside(norm.module, peft.active_module)
-        _require(is_stock(module, f"{self._prefix}RMSNorm"), module)
+        _require(is_stock(module, self._name("RMSNorm")), module)
         _weight_of(module, 1)
-        return Norm(module, norm.eps)
+        return Norm(module, norm.eps, norm.from_one)
 
     def _block(self, block: Block) -> TrainedBlock:
         linears = block.inputs if block.inputs[0].rows is None else block.inputs[:1]  # the rows of one matrix
         inputs, output = [self._matrix(part.module) for part in linears], self._matrix(block.output.module)
         if max(sum([len(adapters) for _, adapters in inputs]), len(output[1])) > _grpokern.MOST_ADAPTERS:
             raise Unfit(block.module, f"over {_grpokern.MOST_ADAPTERS} adapters share an input in {{}}")
-        return TrainedBlock(self._norm(block.norm), inputs, output, block.residual_scale)
+        after = self._norm(block.after) if block.after else None
+        return TrainedBlock(self._norm(block.norm), inputs, output, block.residual_scale, after)
 
     def _matrix(self, module: Any) -> Matrix:
         if type(module) is nn.Linear:

@@ -13,7 +13,7 @@ from _grpokern import UnsupportedError
 from grpokern._libraries.peft import active_module
 from grpokern._libraries.torch import copy_each, local_part, member
 from grpokern._models import description
-from grpokern._models.altered import check_unmodified, rounds_output
+from grpokern._models.altered import check_unmodified, is_gelu, rounds_output
 from grpokern._models.decoder import check_device
 from grpokern._models.description import Description
 from grpokern._models.lora import Split, Stacked, split_linear, stack_adapters
@@ -38,6 +38,7 @@ class Projection(NamedTuple):
 class Norm(NamedTuple):
     gain: Tensor
     eps: float
+    from_one: bool
 
 
 class Block(NamedTuple):
@@ -45,6 +46,7 @@ class Block(NamedTuple):
     inputs: Projection
     output: Projection
     residual_scale: float
+    after: Norm | None
 
 
 class Attention(NamedTuple):
@@ -53,17 +55,18 @@ class Attention(NamedTuple):
     kv_heads: int
     head_dim: int
     scale: float
-    q_gain: Tensor | None
-    k_gain: Tensor | None
-    head_eps: float
+    q_norm: Norm | None
+    k_norm: Norm | None
     inv_freq: Tensor | None
     rope_scale: float
     window: int  # or 0
+    gated: bool
 
 
 class Layer(NamedTuple):
     attention: Attention
     mlp: Block
+    gelu: bool  # or else SiLU
 
 
 class Weights(NamedTuple):
@@ -156,8 +159,8 @@ class _Reader:
             embedding = self.values(self.embedding, frame.embedding)
         weights = Weights(
             embedding=embedding,
-            embedding_scale=frame.embedding_scale,
-            layers=tuple(map(Layer, attentions, mlps)),
+            embedding_scale=self.number(scale) if isinstance(scale := frame.embedding_scale, Tensor) else scale,
+            layers=tuple(map(Layer, attentions, mlps, (is_gelu(layer.mlp.activation) for layer in layers))),
             final_norm=self.norm(frame.final_norm),
             head=self.projections([(frame.head,)])[0],
             logit_scale=frame.logit_scale,
@@ -165,6 +168,9 @@ class _Reader:
         if self.staged:
             copy_each(list(self.staged.values()), [source for source, _ in self.staged])
         return weights
+
+    def number(self, scale: Tensor) -> Any:
+        return scale.to(self.embedding.dtype).item()
 
     def table(self, inv_freq: Tensor) -> Tensor:
         return inv_freq.to(self.device, torch.float32)
@@ -181,31 +187,37 @@ class _Reader:
         if q_norm and k_norm and q_norm.eps != k_norm.eps:
             name = self.model.name_of(k_norm.module)
             raise UnsupportedError(f"model: {name} has an epsilon other than the queries', which is not supported")
-        either, (inv_freq, rope_scale) = q_norm or k_norm, self.rotation(attention)
+        inv_freq, rope_scale = self.rotation(attention)
         return Attention(
             block=block,
-            q_heads=q.weight.shape[0] // size,
+            q_heads=q.weight.shape[0] // (size << attention.gated),
             kv_heads=k.weight.shape[0] // size,
             head_dim=size,
             scale=attention.scale,
-            q_gain=self.norm(q_norm).gain if q_norm else None,
-            k_gain=self.norm(k_norm).gain if k_norm else None,
-            head_eps=either.eps if either else 0.0,
+            q_norm=self.norm(q_norm) if q_norm else None,
+            k_norm=self.norm(k_norm) if k_norm else None,
             inv_freq=inv_freq,
             rope_scale=rope_scale,
             window=attention.window or 0,
+            gated=attention.gated,
         )
 
     def blocks(self, blocks: list[description.Block]) -> list[Block]:
         inputs = self.projections([block.inputs for block in blocks])
         outputs = self.projections([(block.output,) for block in blocks])
         return [
-            Block(self.norm(block.norm), first, last, block.residual_scale)
+            Block(
+                self.norm(block.norm),
+                first,
+                last,
+                block.residual_scale,
+                self.norm(block.after) if block.after else None,
+            )
             for block, first, last in zip(blocks, inputs, outputs, strict=True)
         ]
 
     def norm(self, norm: description.Norm) -> Norm:
-        return Norm(self.values(member(active_module(norm.module), "weight"), norm.module), norm.eps)
+        return Norm(self.values(member(active_module(norm.module), "weight"), norm.module), norm.eps, norm.from_one)
 
     def projections(self, groups: list[tuple[description.Linear, ...]]) -> list[Projection]:
         splits = [[self.split(linear) for linear in group] for group in groups]
@@ -263,6 +275,9 @@ class _Reader:
 class _Lister(_Reader):
     """Leaves the model's own tensors in place, and a layer's adapters in place of their stack."""
 
+    def number(self, scale: Tensor) -> Any:
+        return scale.to(self.device)
+
     def table(self, inv_freq: Tensor) -> Tensor:
         return inv_freq.to(self.device)
 
@@ -277,6 +292,12 @@ class _Lister(_Reader):
 
 class _Surveyor(_Reader):
     """Makes the reader's checks, and reads no values."""
+
+    def number(self, scale: Tensor) -> Any:
+        return 1.0
+
+    def table(self, inv_freq: Tensor) -> Tensor:
+        return inv_freq.to("meta")
 
     def check(self, tensor: Tensor, owner: Any) -> None:
         # A shard is FSDP2's, which a rollout gathers: `sharded_units` refuses the others.

@@ -15,6 +15,7 @@ from _grpokern import UnsupportedError
 from grpokern._base.checks import listed
 from grpokern._base.public import public
 from grpokern._models.decoder import describe, find_decoder, inner_model
+from grpokern._models.description import text_config
 from grpokern._models.positions import for_lengths
 from grpokern._models.sharding import agreed, own_method
 from grpokern._patch.biases import BIASES, bias_of
@@ -137,7 +138,7 @@ def _probe(
     **model_kwargs: Any,
 ) -> int:
     _check_resolved(generation_config, [*logits_processor, *stopping_criteria], model_kwargs)
-    bias_of(logits_processor, model.config.vocab_size, listed(generation_config.eos_token_id))
+    bias_of(logits_processor, text_config(model).vocab_size, listed(generation_config.eos_token_id))
     return generation_config.max_new_tokens or 0
 
 
@@ -191,11 +192,11 @@ def _decode(
     if stops and not eos and len(input_ids) > 1:
         raise UnsupportedError("with stop_strings and no EOS, HF goes on past the stop")
 
-    bias = bias_of(logits_processor, model.config.vocab_size, eos)
+    bias = bias_of(logits_processor, text_config(model).vocab_size, eos)
     sampled, longest = config.do_sample, config.max_length - width
     with agreed(model):
         penalised = any(map(_penalises_padding, logits_processor))
-        rows, paddings = _unpad(input_ids, model_kwargs.get("attention_mask"), model.config, penalised)
+        rows, paddings = _unpad(input_ids, model_kwargs.get("attention_mask"), text_config(model), penalised)
         for_lengths(describe(model), max(map(len, rows)) + longest - 1, min(map(len, rows)))
     sampling = check_sampling(
         len(rows),

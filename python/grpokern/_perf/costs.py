@@ -58,7 +58,7 @@ def step_costs(
     costs["norm"] = Cost(norms * gain, norms * (residual + hidden), norms * 4 * rows * width)
     fused = max(0, len(weights.layers) - norms / 2)
     costs["o"] = costs["down"] = Cost(fused * gain, fused * hidden)
-    for attention, mlp in weights.layers:
+    for attention, mlp, _ in weights.layers:
         costs["qkv"] += _product(attention.block.inputs, rows, size)
         costs["attention"] += _attention(attention, keys, rows, size)
         costs["o"] += _product(attention.block.output, rows, 2 * _FP32)  # it reads and writes the residual
@@ -90,7 +90,7 @@ def _attention(attention: Attention, keys: _Keys, rows: int, size: int) -> Cost:
     head = attention.head_dim * size
     key = 2 * attention.kv_heads * head
     return Cost(
-        minimum=keys.cached * key + _bytes(attention.q_gain, attention.k_gain),
+        minimum=keys.cached * key + _bytes(*(norm.gain for norm in (attention.q_norm, attention.k_norm) if norm)),
         extra=keys.read_again * key + rows * (2 * attention.q_heads * head + key),
         flops=4 * attention.q_heads * attention.head_dim * keys.attended,
     )

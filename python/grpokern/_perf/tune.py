@@ -94,9 +94,9 @@ def tune_rows(weights: Weights, layers: int, rows: int) -> Result:
     layer, short = weights.layers[0], weights.embedding[:_SHORT_VOCABULARY]
     body = [
         Product("gate_up", layer.mlp.inputs, SWIGLU, rows),
-        Product("down", layer.mlp.output, RESIDUAL, rows),
+        Product("down", layer.mlp.output, CONCAT if layer.mlp.after else RESIDUAL, rows),
         Product("qkv", layer.attention.block.inputs, CONCAT, rows),
-        Product("o", layer.attention.block.output, RESIDUAL, rows),
+        Product("o", layer.attention.block.output, CONCAT if layer.attention.block.after else RESIDUAL, rows),
     ]
     head = Product("head", weights.head, LOGITS, min(rows, _grpokern.HEAD_ROWS))
     headless = weights._replace(embedding=short, head=Projection((Matrix(short, None, None),), None))

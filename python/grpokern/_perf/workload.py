@@ -7,6 +7,7 @@ from typing import Any
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from grpokern._models.description import text_config
 from grpokern.training import Config, Setup
 from grpokern.training._setup import prepare
 
@@ -29,10 +30,11 @@ def as_words(ids: list[int]) -> str:
 
 def made_up_setup(config: Config, model: Any, prompt_length: int) -> Setup:
     """The loop's setup with random prompts, no EOS, and mixed rewards in every group. `model` loses its EOS."""
-    if prompt_length >= (context := model.config.max_position_embeddings):
+    text = text_config(model)
+    if prompt_length >= (context := text.max_position_embeddings):
         raise ValueError(f"the prompt length is {prompt_length}, but the model's context is {context}")
-    model.config.eos_token_id = model.generation_config.eos_token_id = None
-    vocab = model.config.vocab_size
+    text.eos_token_id = model.config.eos_token_id = model.generation_config.eos_token_id = None
+    vocab = text.vocab_size
     rows = [{"prompt": as_words(ids)} for ids in random_prompts(vocab, config.prompts_per_step, prompt_length)]
     config = dataclasses.replace(config, eval_problems=0, reward_truncated=True)
     return prepare(config, _alternating, rows, model=model, tokenizer=word_tokenizer(vocab))

@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from grpokern._base.checks import MAX_ROWS, integer, listed
 from grpokern._base.device import upload
 from grpokern._models.decoder import find_decoder
+from grpokern._models.description import text_config
 from grpokern._models.loading import has_tokenizer, load_model, load_tokenizer
 from grpokern._rollout.prompts import as_batch, check_template_kwargs, encode_prompts, is_text
 from grpokern._rollout.request import Drawn, Endings, Ids, Request, build, check_bias, check_sampling, check_stops
@@ -65,12 +66,12 @@ class Subject:
         return self.by_name and has_tokenizer(self.decoder.name_or_path)
 
     def eos_ids(self, given: Any, tokenizer: PreTrainedTokenizerBase | None) -> list[int]:
-        vocab = self.decoder.config.vocab_size
+        vocab = text_config(self.decoder).vocab_size
         if given is not None:
             return sorted({integer("eos_token_id", token, 0, vocab - 1) for token in listed(given)})
         if tokenizer is None and self.has_saved_eos:
             tokenizer = self.saved_tokenizer
-        sources = (self.decoder.config, self.decoder.generation_config, tokenizer)
+        sources = (self.decoder.config, text_config(self.decoder), self.decoder.generation_config, tokenizer)
         return sorted({token for source in sources for token in listed(getattr(source, "eos_token_id", None))})
 
 
@@ -103,7 +104,8 @@ class Call:
         eos = subject.eos_ids(self.options["eos_token_id"], self.tokenizer)
 
         self.started, self.device = time.perf_counter(), subject.decoder.device
-        vocab, context = subject.decoder.config.vocab_size, subject.decoder.config.max_position_embeddings
+        config = text_config(subject.decoder)
+        vocab, context = config.vocab_size, config.max_position_embeddings
         self.prompt_ids = encode_prompts(
             self.batch, self.tokenizer, context=context, template_kwargs=self.template_kwargs
         )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from grpokern._libraries.torch import member
+from grpokern._models.description import Norm
 from grpokern._models.trained import Matrix, TrainedBlock, TrainedLayer
 
 _ALIGNMENT = 16  # bytes
@@ -28,17 +29,22 @@ class Parameters:
         self.siblings: list[list[int]] = []  # the places of weights that share an input
         self.has_dropout = False
         self._dtypes = dtype, torch.float32
-        described, norms = layer.described.attention, layer.head_norms
-        attention, mlp = self._block(layer.attention), self._block(layer.mlp)
-        q_width = member(layer.attention.output[0], "weight").shape[1]
-        kv_width = (sum(self.tensors[place].shape[0] for place in self.siblings[0]) - q_width) // 2
-        self.heads = q_width // described.head_dim, kv_width // described.head_dim, described.head_dim
-        gains = [self._place(member(norm.module, "weight")) for norm in norms] or [-1, -1]
-        eps = norms[0].eps if norms else 0.0
+        attention = self._attention(layer, rope)
         # Frozen weights mean that memory is short. But a narrow model's product can't hide writing it again.
         down = member(layer.mlp.output[0], "weight")
         keeps_mixed = down.requires_grad or down.shape[0] < _NARROW
-        self.description = index, attention, mlp, *self.heads, described.scale, *gains, eps, *rope, keeps_mixed
+        self.description = index, attention, self._block(layer.mlp), layer.gelu, keeps_mixed
+
+    def _attention(self, layer: TrainedLayer, rope: tuple[Tensor | None, float]) -> tuple[Any, ...]:
+        described, block = layer.described.attention, self._block(layer.attention)
+        q_width = member(layer.attention.output[0], "weight").shape[1]
+        kv_width = (sum(self.tensors[place].shape[0] for place in self.siblings[0]) - (q_width << described.gated)) // 2
+        self.heads = q_width // described.head_dim, kv_width // described.head_dim, described.head_dim
+        norms = map(self._norm, layer.head_norms or (None, None))
+        return block, *self.heads, described.scale, *norms, *rope, described.gated
+
+    def _norm(self, norm: Norm | None) -> tuple[int, float, bool] | None:
+        return (self._place(member(norm.module, "weight")), norm.eps, norm.from_one) if norm else None
 
     def _place(self, tensor: Tensor | None) -> int:
         if tensor is None:
@@ -50,8 +56,13 @@ class Parameters:
     def _block(self, block: TrainedBlock) -> tuple[Any, ...]:
         inputs = tuple(map(self._matrix, block.inputs))
         self.siblings.append([weight for weight, _, _ in inputs])
-        gain = self._place(member(block.norm.module, "weight"))
-        return gain, block.norm.eps, inputs, (self._matrix(block.output),), block.residual_scale
+        return (
+            self._norm(block.norm),
+            inputs,
+            (self._matrix(block.output),),
+            block.residual_scale,
+            self._norm(block.after),
+        )
 
     def _matrix(self, matrix: Matrix) -> tuple[int, int, tuple[Any, ...]]:
         linear, terms = matrix

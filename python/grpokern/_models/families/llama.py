@@ -1,10 +1,13 @@
 """Llama, whose layout of modules the other families start from."""
 
+from collections.abc import Callable
 from typing import Any
 
 from grpokern._libraries.torch import member
 from grpokern._libraries.torch import optional_member as part
 from grpokern._models.description import MLP, Attention, Block, Family, Frame, Layer, Linear, Norm
+
+NormReader = Callable[[Any, str], Norm]
 
 
 def norm(parent: Any, name: str) -> Norm:
@@ -12,8 +15,19 @@ def norm(parent: Any, name: str) -> Norm:
     return Norm(module, part(module, "variance_epsilon"))
 
 
+def norm_from_one(parent: Any, name: str) -> Norm:
+    module = part(parent, name)
+    return Norm(module, part(module, "eps"), from_one=True)
+
+
 def attention(
-    layer: Any, *, normed: bool = False, rope: bool = True, window: int | None = None, residual_scale: float = 1.0
+    layer: Any,
+    *,
+    normed: bool = False,
+    rope: bool = True,
+    window: int | None = None,
+    residual_scale: float = 1.0,
+    norm: NormReader = norm,
 ) -> Attention:
     module = member(layer, "self_attn")
     q, k, v, o = [Linear(part(module, name)) for name in ("q_proj", "k_proj", "v_proj", "o_proj")]
@@ -29,7 +43,7 @@ def attention(
     )
 
 
-def mlp(layer: Any, *, residual_scale: float = 1.0) -> MLP:
+def mlp(layer: Any, *, residual_scale: float = 1.0, norm: NormReader = norm) -> MLP:
     module = part(layer, "mlp")
     gate, up, down = [Linear(part(module, name)) for name in ("gate_proj", "up_proj", "down_proj")]
     block = Block(module, norm(layer, "post_attention_layernorm"), (gate, up), down, residual_scale)
@@ -40,8 +54,8 @@ def layer(module: Any) -> Layer:
     return Layer(module, attention(module), mlp(module))
 
 
-def frame(decoder: Any) -> Frame:
-    body = decoder.model
+def frame(decoder: Any, norm: NormReader = norm) -> Frame:
+    body = getattr(decoder.model, "language_model", decoder.model)
     return Frame(
         embedding=body.embed_tokens,
         embedding_scale=1.0,

@@ -14,4 +14,4 @@ def frame(decoder: Any) -> Frame:
     )
 
 
-FAMILY = Family("Ministral3", frame, mistral.layer)
+FAMILY = Family("Ministral3", frame, mistral.layer, multimodal=mistral.FAMILY.multimodal)

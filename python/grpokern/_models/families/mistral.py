@@ -10,4 +10,4 @@ def layer(module: Any) -> Layer:
     return Layer(module, llama.attention(module, window=module.self_attn.config.sliding_window), llama.mlp(module))
 
 
-FAMILY = Family("Mistral", llama.frame, layer)
+FAMILY = Family("Mistral", llama.frame, layer, multimodal=("Mistral3ForConditionalGeneration",))
