@@ -42,6 +42,13 @@ enum {
         if (gk_try_status != GK_OK) return gk_try_status;                                                              \
     } while (0)
 
+/* Marks a function that both back ends run. */
+#ifdef __CUDACC__
+#define GK_RULE static inline __host__ __device__
+#else
+#define GK_RULE static inline
+#endif
+
 static inline size_t gk_dtype_size(gk_dtype dtype) { return dtype == GK_F32 ? 4 : 2; }
 
 /* What a profiler hears while a decode step or a training layer is issued: an op as it begins, then each kernel that it
@@ -436,6 +443,8 @@ typedef struct {
 
 /* ---- The table ---- */
 
+struct gk_delta_params; /* delta.h */
+
 typedef struct gk_backend {
     const char *name;
     int32_t max_rows;            /* rows decoded at once */
@@ -480,6 +489,7 @@ typedef struct gk_backend {
     gk_status (*shift)(gk_context *ctx, const gk_shift_params *p);
     gk_status (*decode_attention)(gk_context *ctx, const gk_decode_attention_params *p);
     gk_status (*output_gate)(gk_context *ctx, const gk_output_gate_params *p);
+    gk_status (*delta)(gk_context *ctx, const struct gk_delta_params *p);
     gk_status (*sample)(gk_context *ctx, const gk_sample_params *p);
     gk_status (*dualkv_plan)(gk_context *ctx, gk_dualkv_plan *plan, const gk_dualkv_shape *shape);
     gk_status (*dualkv_forward)(gk_context *ctx, const gk_dualkv_params *p);

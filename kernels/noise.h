@@ -2,14 +2,7 @@
 #ifndef GK_NOISE_H
 #define GK_NOISE_H
 
-#include <stdbool.h>
-#include <stdint.h>
-
-#ifdef __CUDACC__
-#define GK_RULE static inline __host__ __device__
-#else
-#define GK_RULE static inline
-#endif
+#include "kernels.h"
 
 typedef struct {
     uint64_t first, second;

@@ -72,8 +72,8 @@ static void refuse(gk_call *call, const char *fault) {
     gk_call_fail(call, state->unsupported_error, "%s%s, which is not supported", call->prefix, fault);
 }
 
-/* The first layer sets the heads, and the others must match. */
-static gk_attention attention_of(gk_call *call, PyObject *tuple, gk_model *m) {
+/* The first layer of a kind sets the heads, and the others must match. */
+static gk_attention attention_of(gk_call *call, PyObject *tuple, gk_model *m, gk_block *mixer) {
     PyObject *block, *q_norm, *k_norm, *inv_freq;
     gk_attention a = {0};
     int q_heads, kv_heads, head_dim, window, gated;
@@ -84,14 +84,14 @@ static gk_attention attention_of(gk_call *call, PyObject *tuple, gk_model *m) {
     if (q_heads < 1 || kv_heads < 1 || head_dim < 2) gk_call_fail(call, PyExc_ValueError, "model: it has no heads");
     if (m->head_dim == 0) m->q_heads = q_heads, m->kv_heads = kv_heads, m->head_dim = head_dim;
     if (q_heads != m->q_heads || kv_heads != m->kv_heads || head_dim != m->head_dim)
-        refuse(call, "heads are not those of layer 0");
+        refuse(call, "heads are not those of the layers before it");
     a.slides = window > 0, a.gated = gated;
     if (m->window == 0 && a.slides) m->window = window;
     if (a.slides && window != m->window) refuse(call, "sliding window is not that of the layers before it");
     const int64_t q_width = (int64_t)q_heads * head_dim, kv_width = (int64_t)kv_heads * head_dim;
     const expected ins[] = {
         {"query matrix", q_width << a.gated}, {"key matrix", kv_width}, {"value matrix", kv_width}, {0}};
-    a.block = block_of(call, block, m, ins, "output matrix", q_width);
+    *mixer = block_of(call, block, m, ins, "output matrix", q_width);
     const gk_norm q = norm_of(call, q_norm, "query norm", head_dim), k = norm_of(call, k_norm, "key norm", head_dim);
     a.q_gain = q.gain, a.k_gain = k.gain, a.head_eps = q.gain.data ? q.eps : k.eps;
     gk_heads heads = {.head_dim = head_dim};
@@ -100,16 +100,46 @@ static gk_attention attention_of(gk_call *call, PyObject *tuple, gk_model *m) {
     return a;
 }
 
-static gk_layer layer_of(gk_call *call, PyObject *tuple, gk_model *m) {
-    PyObject *attention, *mlp;
-    int gelu;
+static gk_delta_weights delta_of(gk_call *call, PyObject *tuple, gk_model *m, gk_block *mixer) {
+    PyObject *block, *taps, *log_rate, *step_bias, *norm;
+    gk_delta_weights w = {0};
+    int keys, values, dim;
+    if (!GK_UNPACK(call, tuple, "(OiiiOOOO!)", &block, &keys, &values, &dim, &taps, &log_rate, &step_bias,
+                   &PyTuple_Type, &norm))
+        return w;
+    if (keys < 1 || values < keys || values % keys != 0 || dim < 1 || dim > GK_MAX_HEAD_DIM)
+        refuse(call, "gated delta heads have an odd shape");
+    if (m->state_dim == 0) m->key_heads = keys, m->value_heads = values, m->state_dim = dim;
+    if (keys != m->key_heads || values != m->value_heads || dim != m->state_dim)
+        refuse(call, "heads are not those of the layers before it");
+    const int64_t mixed = (int64_t)values * dim, channels = 2 * (int64_t)keys * dim + mixed;
+    const expected ins[] = {
+        {"matrix of q, k and v", channels}, {"matrix of z", mixed}, {"matrices of b and a", 2 * (int64_t)values}, {0}};
+    *mixer = block_of(call, block, m, ins, "output matrix", mixed);
+    w.taps = gk_values_in(GK_VIEW(call, taps, "convolution", GK_COMPUTE | GK_OR_FLOAT32, channels, 1, GK_TAPS));
+    w.log_rate = GK_GAIN(call, log_rate, "rate of decay", 0, values);
+    w.step_bias = GK_GAIN(call, step_bias, "bias of decay", 0, values);
+    const gk_norm gated = norm_of(call, norm, "gated norm", dim);
+    w.gain = gated.gain, w.eps = gated.eps;
+    return w;
+}
+
+static gk_layer layer_of(gk_call *call, PyObject *tuple, gk_model *m, int32_t index) {
+    PyObject *mixer, *mlp;
+    int gelu, recurrent;
     gk_layer layer = {0};
-    if (!GK_UNPACK(call, tuple, "(OOp)", &attention, &mlp, &gelu)) return layer;
+    if (!GK_UNPACK(call, tuple, "(OOpp)", &mixer, &mlp, &gelu, &recurrent)) return layer;
     layer.activation = gelu ? GK_GELU : GK_SILU;
-    layer.attention = attention_of(call, attention, m);
+    layer.recurrent = recurrent, layer.place = recurrent ? index - m->kv_layers : m->kv_layers++;
+    if (recurrent) {
+        layer.delta = delta_of(call, mixer, m, &layer.mixer);
+    } else {
+        layer.attention = attention_of(call, mixer, m, &layer.mixer);
+    }
     layer.mlp = block_of(call, mlp, m, (expected[]){{"gate matrix", GK_ANY}, {"up matrix", GK_ANY}, {0}}, "down matrix",
                          GK_ANY);
-    m->max_mixer_width = (int32_t)gk_max(m->max_mixer_width, gk_outputs(&layer.attention.block.in));
+    m->max_mixer_width = (int32_t)gk_max(m->max_mixer_width, gk_outputs(&layer.mixer.in));
+    m->max_mixed = (int32_t)gk_max(m->max_mixed, layer.mixer.out.k);
     m->max_mlp_width = (int32_t)gk_max(m->max_mlp_width, layer.mlp.out.k);
     return layer;
 }
@@ -140,7 +170,10 @@ void gk_read_model(gk_call *call, PyObject *weights, gk_model *m) {
     call->prefix = prefix;
     for (int32_t i = 0; layers && !call->failed && i < m->layer_count; i++) {
         (void)snprintf(prefix, sizeof prefix, "model: layer %d's ", i);
-        layers[i] = layer_of(call, PyTuple_GetItem(tensors, i), m);
+        layers[i] = layer_of(call, PyTuple_GetItem(tensors, i), m, i);
     }
+    call->prefix = "model: ";
+    if (m->kv_layers == 0) refuse(call, "none of its layers attends");
+    if (gk_page_bytes(m) < (size_t)m->state_dim * sizeof(float)) refuse(call, "its heads of attention are too small");
     call->prefix = "";
 }

@@ -4,6 +4,7 @@
 #define GK_DESCRIPTION_H
 
 #include "base.h"
+#include "delta.h"
 
 typedef struct {
     gk_values gain;
@@ -29,7 +30,6 @@ typedef struct {
 } gk_block;
 
 typedef struct {
-    gk_block block;           /* `in` gives q, k and v */
     gk_values q_gain, k_gain; /* or NULL */
     const float *inv_freq;    /* or NULL, in a layer without RoPE */
     float head_eps, rope_scale, scale;
@@ -39,7 +39,11 @@ typedef struct {
 } gk_attention;
 
 typedef struct {
+    gk_block mixer; /* `in` gives q, k and v, or what gk_delta_params takes */
+    bool recurrent; /* the mixer is the gated delta rule */
+    int32_t place;  /* among the layers of its kind */
     gk_attention attention;
+    gk_delta_weights delta;
     gk_block mlp; /* SwiGLU: `in` gives the gate, then what it gates */
     gk_activation activation;
 } gk_layer;
@@ -57,9 +61,11 @@ typedef struct {
     gk_projection head;
     float embedding_scale, logit_scale;
     int32_t layer_count, vocab, width;
-    int32_t q_heads, kv_heads, head_dim; /* of every layer: the cache has one size of page, and a step one plan */
-    int32_t window;                      /* of the layers that have one, or 0 */
-    int32_t max_mixer_width, max_mlp_width, max_rank; /* over the layers */
+    int32_t q_heads, kv_heads, head_dim; /* of all attention: the cache has one size of page, and a step one plan */
+    int32_t kv_layers;                   /* that attend */
+    int32_t key_heads, value_heads, state_dim;                   /* of all the others */
+    int32_t window;                                              /* of the layers that have one, or 0 */
+    int32_t max_mixer_width, max_mixed, max_mlp_width, max_rank; /* over the layers */
     gk_dtype dtype;
     const gk_tuned *tuned; /* host: what was measured to beat the default */
     int32_t tuned_count;
@@ -68,6 +74,13 @@ typedef struct {
 /* Bytes that one cache page takes in one layer. */
 static inline size_t gk_page_bytes(const gk_model *m) {
     return (size_t)m->kv_heads * 2 * GK_PAGE * (size_t)m->head_dim * gk_dtype_size(m->dtype);
+}
+
+/* The pages that hold one sequence's recurrent state, or 0 if there is none. */
+static inline int32_t gk_state_pages(const gk_model *m) {
+    const int64_t lines = (int64_t)(m->layer_count - m->kv_layers) * m->value_heads * (m->state_dim + GK_PAST_LINES);
+    if (lines == 0) return 0;
+    return (int32_t)gk_ceil_div(lines, (int64_t)(gk_page_bytes(m) / sizeof(float)) / m->state_dim * m->kv_layers);
 }
 
 #endif

@@ -1,230 +1,24 @@
-#include "model.h"
-
-#include <string.h>
-
-enum {
-    /* A pass starts out rounding as the trainer's does: its first products sum in order, and its first norms run whole.
-     * After that the two have drifted apart by more than a rounding, and rounding less keeps their log-probs closer. */
-    ORDERED_NORMS = 3,
-    WHOLE_NORMS = 5,
-    REMEMBERED = 16, /* shapes of product; a pass has about ten */
-};
-
-/* Offsets in the workspace. */
-typedef struct {
-    size_t residual; /* fp32, which costs little and keeps 16-bit rounding from adding up over layers */
-    size_t hidden;   /* a norm's output */
-    size_t squares, linear, low;
-    size_t lent, qkv, attended, mlp, logits, tile_sums, sampler; /* three lifetimes that share memory */
-    size_t bytes;
-} workspace;
-
-static workspace lay_out(const gk_context *ctx, const gk_model *m, int32_t tokens, int32_t lent, bool decode) {
-    size_t element = gk_dtype_size(m->dtype), rows = (size_t)tokens;
-    int64_t block = gk_min(tokens, ctx->backend->block_rows), head_rows = decode ? gk_min(tokens, GK_HEAD_ROWS) : 0;
-    int64_t q_width = (int64_t)m->q_heads * m->head_dim, widest = gk_max(gk_max(m->width, m->max_mlp_width), q_width);
-    workspace w = {0};
-    w.residual = gk_carve(&w.bytes, rows * (size_t)m->width * sizeof(float));
-    w.hidden = gk_carve(&w.bytes, rows * (size_t)m->width * element);
-    w.squares = gk_carve(&w.bytes, decode ? rows * (size_t)(m->width / GK_NARROWEST_TILE + 4) * sizeof(float) : 0);
-    w.linear = gk_carve(&w.bytes, ctx->backend->linear_scratch(block, widest + m->max_rank, m->max_mlp_width));
-    w.low = gk_carve(&w.bytes, (size_t)(block * m->max_rank) * element);
-
-    size_t attention_end = w.bytes, mlp_end = w.bytes, head_end = w.bytes;
-    w.lent = gk_carve(&attention_end, (rows + (size_t)lent) * (size_t)m->max_mixer_width * element);
-    w.qkv = w.lent + (size_t)lent * (size_t)m->max_mixer_width * element;
-    w.attended = gk_carve(&attention_end, rows * (size_t)q_width * element);
-    w.mlp = gk_carve(&mlp_end, (size_t)(block * m->max_mlp_width) * element);
-    w.logits = gk_carve(&head_end, (size_t)(head_rows * m->vocab) * sizeof(float));
-    w.tile_sums = gk_carve(&head_end, (size_t)(head_rows * gk_ceil_div(m->vocab, GK_SUM_TILE)) * sizeof(gk_tile_sum));
-    w.sampler = gk_carve(&head_end, decode ? ctx->backend->sample_scratch(head_rows, m->vocab) : 0);
-    w.bytes = (size_t)gk_max((int64_t)attention_end, gk_max((int64_t)mlp_end, (int64_t)head_end));
-    return w;
-}
-
-size_t gk_workspace_bytes(const gk_context *ctx, const gk_model *m, int32_t tokens, int32_t lent, bool decode) {
-    return lay_out(ctx, m, tokens, lent, decode).bytes;
-}
+#include "forward.h"
 
 double gk_flops_per_token(const gk_model *m) {
     double columns = 0;
     for (const gk_layer *l = m->layers; l < m->layers + m->layer_count; l++)
-        columns += (double)gk_outputs(&l->attention.block.in) + l->attention.block.out.k + 3.0 * l->mlp.out.k;
+        columns += (double)gk_outputs(&l->mixer.in) + l->mixer.out.k + 3.0 * l->mlp.out.k;
     return 2 * m->width * columns;
 }
 
-typedef struct {
-    gk_context *ctx;
-    const gk_model *model;
-    const gk_pass *pass;
-    workspace at;
-    bool decode;
-    int32_t norms;      /* so far */
-    gk_squares squares; /* if `hidden` is still to be divided by its RMS */
-    float eps;          /* of that RMS */
-    /* The true residual is this times the stored one. It follows each block's residual_scale, so that a product adds to
-     * the residual as it is. */
-    float unit;
-    gk_tuned chosen[REMEMBERED];
-    int32_t chosen_count;
-} forward;
-
-static void announce(const forward *f, const char *op) {
-    if (f->decode && f->ctx->observe)
-        f->ctx->observe(f->ctx->user, &(gk_event){.op = op, .prompt_keys = f->pass->prompt_keys});
-}
-
-static char *row_of(const forward *f, size_t offset, int64_t row, int64_t width) {
-    return f->pass->workspace + offset + (size_t)(row * width) * gk_dtype_size(f->model->dtype);
-}
-
-static int32_t block_at(const forward *f, int32_t row) {
-    return (int32_t)gk_min(f->ctx->backend->block_rows, f->pass->tokens - row);
-}
-
-static const gk_tiling *look_up(const gk_tuned *table, int32_t count, const gk_tuned *shape) {
-    for (int32_t i = 0; i < count; i++) {
-        if (memcmp(&table[i], shape, offsetof(gk_tuned, tiling)) == 0) return &table[i].tiling;
-    }
-    return NULL;
-}
-
-/* A product in order is remembered apart from its like, and is never tuned. */
-static gk_tiling tiling_for(forward *f, const gk_linear_params *p) {
-    const gk_backend *backend = f->ctx->backend;
-    gk_tuned entry = {.kind = p->in_order ? ~(int32_t)p->kind : (int32_t)p->kind,
-                      .rows = p->rows,
-                      .k = p->k,
-                      .n = gk_output_width(p)};
-    if (!backend->default_tiling) return entry.tiling;
-    const gk_tiling *known = look_up(f->model->tuned, f->decode ? f->model->tuned_count : 0, &entry);
-    if (!known) known = look_up(f->chosen, f->chosen_count, &entry);
-    if (known && backend->can_tile(f->ctx, p, known)) return *known;
-    entry.tiling = backend->default_tiling(f->ctx, p);
-    if (f->chosen_count < REMEMBERED) f->chosen[f->chosen_count++] = entry;
-    return entry.tiling;
-}
-
-/* All but the tensors `out` and `x`, for at most block_rows rows. */
-static gk_linear_params product_of(forward *f, const gk_projection *projection, int32_t rows, gk_linear_kind kind) {
-    gk_linear_params p = {.low = f->pass->workspace + f->at.low,
-                          .scratch = f->pass->workspace + f->at.linear,
-                          .count = projection->count,
-                          .rows = rows,
-                          .k = projection->k,
-                          .rank = projection->lowering.n,
-                          .kind = kind,
-                          .dtype = f->model->dtype,
-                          .in_order =
-                              f->norms <= ORDERED_NORMS && (kind == GK_LINEAR_CONCAT || kind == GK_LINEAR_RESIDUAL),
-                          .fusion = {.x_squares = f->squares, .eps = f->eps}};
-    memcpy(p.matrices, projection->matrices, sizeof p.matrices);
-    p.tiling = tiling_for(f, &p);
-    return p;
-}
-
-static bool is_fused(gk_linear_params p) { return p.tiling.route == GK_ROUTE_FUSED; }
-
-static gk_status multiply(forward *f, void *out, const gk_projection *projection, const void *x, gk_linear_params p) {
-    if (p.rank > 0) {
-        const gk_projection lowering = {.matrices = {projection->lowering}, .count = 1, .k = p.k};
-        gk_linear_params first = product_of(f, &lowering, p.rows, GK_LINEAR_CONCAT);
-        first.out = f->pass->workspace + f->at.low, first.x = x;
-        first.fusion = (gk_fusion){0}; /* the second product divides both of its terms */
-        GK_TRY(f->ctx->backend->linear(f->ctx, &first));
-    }
-    p.out = out, p.x = x;
-    return f->ctx->backend->linear(f->ctx, &p);
-}
-
-/* A norm, the product that takes its output, and the unit of the residual from there on. */
-typedef struct {
-    gk_norm norm;
-    const gk_projection *projection;
-    gk_linear_kind kind;
-    float unit;
-} consumer;
-
-static consumer start_of(const gk_block *block, gk_linear_kind kind) {
-    return (consumer){block->norm, &block->in, kind, block->residual_scale};
-}
-
-static float eps_of(consumer next) { return next.norm.eps / (next.unit * next.unit); }
-
-/* Norms the residual into `hidden`. With no block that has just `ended`, it starts the residual from the embedding. */
-static gk_status norm(forward *f, const gk_block *ended, consumer next) {
-    const bool first = !ended;
-    f->norms++;
-    const float rescale = (first ? f->model->embedding_scale : f->unit) / next.unit;
-    f->unit = next.unit;
-    announce(f, first ? "embed" : "norm");
-    const gk_norm_params p = {
-        .out = f->pass->workspace + f->at.hidden,
-        .residual = (float *)(f->pass->workspace + f->at.residual),
-        .table = f->model->embedding,
-        .tokens = first ? f->pass->inputs : NULL,
-        .token_stride = f->pass->input_stride,
-        .gain = next.norm.gain,
-        .eps = eps_of(next),
-        .rescale = rescale,
-        .rows = f->pass->tokens,
-        .width = f->model->width,
-        .dtype = f->model->dtype,
-    };
-    if (first || !ended->after.gain.data) return f->ctx->backend->norm(f->ctx, &p);
-    return f->ctx->backend->add_norm(f->ctx,
-                                     &(gk_add_norm_params){p.residual, p.out, ended->after.gain, ended->after.eps, p});
-}
-
-/* Whether the products on both sides of a norm can do its work. float16 might overflow before the division. */
-static bool can_share_norm(forward *f, const gk_block *ending, consumer next) {
-    const int32_t rows = f->pass->tokens;
-    return f->decode && !ending->after.gain.data && f->norms >= WHOLE_NORMS && f->model->dtype == GK_BF16 &&
-           next.unit == f->unit &&
-           rows <= (next.kind == GK_LINEAR_LOGITS ? GK_HEAD_ROWS : f->ctx->backend->block_rows) &&
-           is_fused(product_of(f, &ending->out, rows, GK_LINEAR_RESIDUAL)) &&
-           is_fused(product_of(f, next.projection, rows, next.kind));
-}
-
-/* Rows of the product that ends a block. With `shared`, it also does the next norm, but for the division.
- * What a norm follows goes to `hidden`, whose rows have been read by now. */
-static gk_status end_block(forward *f, const gk_block *block, const void *x, int32_t row, consumer next, bool shared) {
-    const gk_projection *projection = &block->out;
-    f->squares = (gk_squares){0};
-    if (block->after.gain.data) {
-        return multiply(f, row_of(f, f->at.hidden, row, f->model->width), projection, x,
-                        product_of(f, projection, block_at(f, row), GK_LINEAR_CONCAT));
-    }
-    gk_linear_params p = product_of(f, projection, block_at(f, row), GK_LINEAR_RESIDUAL);
-    if (shared) {
-        p.fusion.gained = f->pass->workspace + f->at.hidden;
-        p.fusion.gain = next.norm.gain;
-        f->eps = eps_of(next);
-        p.fusion.squares = f->squares = (gk_squares){(float *)(f->pass->workspace + f->at.squares),
-                                                     (int32_t)gk_ceil_div(f->model->width, p.tiling.columns)};
-    }
-    float *residual = (float *)(f->pass->workspace + f->at.residual);
-    return multiply(f, residual + (int64_t)row * f->model->width, projection, x, p);
-}
-
-static gk_status before_attention(forward *f, int32_t index, gk_heads *heads) {
+static gk_heads heads_of(const gk_forward *f, const gk_layer *layer) {
     const gk_model *m = f->model;
-    const gk_attention *attention = &m->layers[index].attention;
-    const int64_t stride = gk_outputs(&attention->block.in), q_width = attention->block.in.matrices[0].n;
-    announce(f, "qkv");
-    for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row)) {
-        GK_TRY(multiply(f, row_of(f, f->at.qkv, row, stride), &attention->block.in,
-                        row_of(f, f->at.hidden, row, m->width),
-                        product_of(f, &attention->block.in, block_at(f, row), GK_LINEAR_CONCAT)));
-    }
-    *heads = (gk_heads){
-        .q = row_of(f, f->at.qkv, 0, 0),
-        .k = row_of(f, f->at.qkv, 1, q_width),
-        .v = row_of(f, f->at.qkv, 1, q_width + attention->block.in.matrices[1].n),
+    const gk_attention *attention = &layer->attention;
+    const int64_t stride = gk_outputs(&layer->mixer.in), q_width = layer->mixer.in.matrices[0].n;
+    return (gk_heads){
+        .q = gk_row_of(f, f->at.qkv, 0, 0),
+        .k = gk_row_of(f, f->at.qkv, 1, q_width),
+        .v = gk_row_of(f, f->at.qkv, 1, q_width + layer->mixer.in.matrices[1].n),
         .q_stride = stride,
         .k_stride = stride,
         .v_stride = stride,
-        .cache = f->pass->arena + (size_t)index * (size_t)f->pass->page_count * gk_page_bytes(m),
+        .cache = f->pass->arena + (size_t)layer->place * (size_t)f->pass->page_count * gk_page_bytes(m),
         .q_gain = attention->q_gain,
         .k_gain = attention->k_gain,
         .inv_freq = attention->inv_freq,
@@ -237,16 +31,15 @@ static gk_status before_attention(forward *f, int32_t index, gk_heads *heads) {
         .rotated = attention->rotated,
         .dtype = m->dtype,
     };
-    return GK_OK;
 }
 
-static gk_status gate_output(const forward *f, const gk_heads *heads) {
+static gk_status gate_output(const gk_forward *f, const gk_heads *heads) {
     if (heads->q_step == heads->head_dim) return GK_OK;
     char *attended = f->pass->workspace + f->at.attended;
     return f->ctx->backend->output_gate(f->ctx,
                                         &(gk_output_gate_params){.out = attended,
                                                                  .attended = attended,
-                                                                 .gates = row_of(f, f->at.qkv, 1, heads->head_dim),
+                                                                 .gates = gk_row_of(f, f->at.qkv, 1, heads->head_dim),
                                                                  .gate_stride = heads->q_stride,
                                                                  .tokens = f->pass->tokens,
                                                                  .heads = heads->q_heads,
@@ -254,35 +47,8 @@ static gk_status gate_output(const forward *f, const gk_heads *heads) {
                                                                  .dtype = heads->dtype});
 }
 
-static gk_status after_attention(forward *f, int32_t index) {
-    const gk_model *m = f->model;
-    const gk_layer *layer = &m->layers[index];
-    const gk_block *mixer = &layer->attention.block;
-    consumer next = start_of(&layer->mlp, GK_LINEAR_SWIGLU);
-    bool shared = can_share_norm(f, mixer, next);
-    announce(f, "o");
-    for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row)) {
-        GK_TRY(end_block(f, mixer, row_of(f, f->at.attended, row, mixer->out.k), row, next, shared));
-    }
-    if (!shared) GK_TRY(norm(f, mixer, next));
-
-    next = index + 1 < m->layer_count ? start_of(&layer[1].attention.block, GK_LINEAR_CONCAT)
-                                      : (consumer){m->final_norm, &m->head, GK_LINEAR_LOGITS, f->unit};
-    shared = can_share_norm(f, &layer->mlp, next);
-    for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row)) {
-        char *mlp = f->pass->workspace + f->at.mlp;
-        announce(f, "gate_up");
-        gk_linear_params gated = product_of(f, &layer->mlp.in, block_at(f, row), GK_LINEAR_SWIGLU);
-        gated.activation = layer->activation;
-        GK_TRY(multiply(f, mlp, &layer->mlp.in, row_of(f, f->at.hidden, row, m->width), gated));
-        announce(f, "down");
-        GK_TRY(end_block(f, &layer->mlp, mlp, row, next, shared));
-    }
-    return shared ? GK_OK : norm(f, &layer->mlp, next);
-}
-
 /* Copies the lent keys and values to the rows before the chunk's own, and attends over both. */
-static gk_status attend_chunk(const forward *f, gk_heads heads, const gk_chunk_attention *kind, float scale) {
+static gk_status attend_chunk(const gk_forward *f, gk_heads heads, const gk_chunk_attention *kind, float scale) {
     const gk_model *m = f->model;
     gk_dualkv_params attention = kind->params;
     attention.scale = scale;
@@ -296,26 +62,59 @@ static gk_status attend_chunk(const forward *f, gk_heads heads, const gk_chunk_a
     attention.k = (gk_strided){heads.k, heads.k_stride, m->head_dim};
     attention.v = (gk_strided){heads.v, heads.v_stride, m->head_dim};
     /* Lent tokens have no output, so theirs may lie over the end of qkv. */
-    char *out = row_of(f, f->at.attended, 0, 0) - (size_t)(lent * q_width) * gk_dtype_size(m->dtype);
+    char *out = gk_row_of(f, f->at.attended, 0, 0) - (size_t)(lent * q_width) * gk_dtype_size(m->dtype);
     attention.out = (gk_strided){out, q_width, m->head_dim};
     return f->ctx->backend->dualkv_forward(f->ctx, &attention);
 }
 
+/* `p` comes with its pages, and its runs or rows. */
+static gk_status recur(const gk_forward *f, const gk_layer *layer, gk_delta_params p) {
+    const gk_model *m = f->model;
+    p.out = gk_row_of(f, f->at.attended, 0, 0), p.in = gk_row_of(f, f->at.qkv, 0, 0),
+    p.stride = gk_outputs(&layer->mixer.in);
+    p.weights = layer->delta, p.layer = layer->place, p.dtype = m->dtype;
+    p.store = (gk_state_store){f->pass->arena, m->kv_layers, f->pass->page_count, (int32_t)gk_page_bytes(m)};
+    p.key_heads = m->key_heads, p.value_heads = m->value_heads, p.dim = m->state_dim;
+    return f->ctx->backend->delta(f->ctx, &p);
+}
+
+static gk_status recur_by_level(const gk_forward *f, const gk_layer *layer, const gk_chunk *chunk) {
+    for (int32_t level = 0, first = 0; level < chunk->levels; first = chunk->level_ends[level++]) {
+        const gk_delta_params p = {
+            .pages = chunk->state_pages, .runs = chunk->runs + first, .count = chunk->level_ends[level] - first};
+        GK_TRY(recur(f, layer, p));
+    }
+    return GK_OK;
+}
+
+static gk_status prefill_layer(gk_forward *f, const gk_layer *layer, const gk_chunk *chunk) {
+    const bool is_last = layer + 1 == f->model->layers + f->model->layer_count; /* only what it stores is needed */
+    GK_TRY(gk_before_mixer(f, layer));
+    if (layer->recurrent) {
+        GK_TRY(recur_by_level(f, layer, chunk));
+    } else {
+        gk_rope_store_params store = chunk->store;
+        store.heads = heads_of(f, layer);
+        GK_TRY(f->ctx->backend->rope_store(f->ctx, &store));
+        if (is_last) return GK_OK;
+        GK_TRY(attend_chunk(f, store.heads, layer->attention.slides ? &chunk->sliding : &chunk->whole,
+                            layer->attention.scale));
+        GK_TRY(gate_output(f, &store.heads));
+    }
+    return is_last ? GK_OK : gk_after_mixer(f, layer);
+}
+
 gk_status gk_model_prefill(gk_context *ctx, const gk_model *m, const gk_pass *pass, const gk_chunk *chunk) {
-    gk_rope_store_params store = chunk->store;
-    forward f = {.ctx = ctx, .model = m, .pass = pass, .at = lay_out(ctx, m, pass->tokens, pass->lent, false)};
     const double layer_flops = gk_flops_per_token(m) / m->layer_count * pass->tokens;
     double queued = 0;
-    GK_TRY(norm(&f, NULL, start_of(&m->layers[0].attention.block, GK_LINEAR_CONCAT)));
-    for (int32_t layer = 0; layer < m->layer_count; layer++) {
-        GK_TRY(before_attention(&f, layer, &store.heads));
-        GK_TRY(ctx->backend->rope_store(ctx, &store));
-        if (layer == m->layer_count - 1) break; /* only its keys and values are needed */
-        const gk_attention *attention = &m->layers[layer].attention;
-        GK_TRY(attend_chunk(&f, store.heads, attention->slides ? &chunk->sliding : &chunk->whole, attention->scale));
-        GK_TRY(gate_output(&f, &store.heads));
-        GK_TRY(after_attention(&f, layer));
-
+    gk_forward f;
+    GK_TRY(gk_forward_begin(&f, ctx, m, pass, false));
+    for (const gk_layer *layer = m->layers; layer < m->layers + m->layer_count; layer++) {
+        if (pass->tokens > 0) {
+            GK_TRY(prefill_layer(&f, layer, chunk));
+        } else if (layer->recurrent) {
+            GK_TRY(recur_by_level(&f, layer, chunk));
+        }
         queued += layer_flops;
         if (queued > GK_FLOPS_PER_LOOK) {
             GK_TRY(ctx->backend->wait(ctx));
@@ -326,39 +125,21 @@ gk_status gk_model_prefill(gk_context *ctx, const gk_model *m, const gk_pass *pa
     return GK_OK;
 }
 
-gk_status gk_model_decode(gk_context *ctx, const gk_model *m, const gk_pass *pass, gk_decode_attention_params attention,
-                          gk_sample_params sample) {
-    forward f = {.ctx = ctx, .model = m, .pass = pass, .at = lay_out(ctx, m, pass->tokens, 0, true), .decode = true};
-    const int32_t window = attention.window;
-    attention.out = pass->workspace + f.at.attended;
-    GK_TRY(norm(&f, NULL, start_of(&m->layers[0].attention.block, GK_LINEAR_CONCAT)));
-    for (int32_t layer = 0; layer < m->layer_count; layer++) {
-        GK_TRY(before_attention(&f, layer, &attention.heads));
-        attention.scale = m->layers[layer].attention.scale;
-        attention.window = m->layers[layer].attention.slides ? window : 0;
-        announce(&f, "attention");
-        GK_TRY(ctx->backend->decode_attention(ctx, &attention));
-        GK_TRY(gate_output(&f, &attention.heads));
-        GK_TRY(after_attention(&f, layer));
-    }
+static gk_status attend_step(const gk_forward *f, const gk_layer *layer, gk_decode_attention_params p) {
+    p.out = gk_row_of(f, f->at.attended, 0, 0), p.heads = heads_of(f, layer), p.scale = layer->attention.scale;
+    if (!layer->attention.slides) p.window = 0;
+    GK_TRY(f->ctx->backend->decode_attention(f->ctx, &p));
+    return gate_output(f, &p.heads);
+}
 
-    sample.logits = (float *)(pass->workspace + f.at.logits);
-    sample.tile_sums = (gk_tile_sum *)(pass->workspace + f.at.tile_sums);
-    sample.scratch = pass->workspace + f.at.sampler;
-    for (int32_t row = 0; row < pass->tokens; row += sample.row_count) {
-        sample.row_count = (int32_t)gk_min(GK_HEAD_ROWS, block_at(&f, row));
-        gk_linear_params head = product_of(&f, &m->head, sample.row_count, GK_LINEAR_LOGITS);
-        sample.summed = is_fused(head) && pass->inv_temperature > 0;
-        head.fusion.tile_sums = sample.summed ? sample.tile_sums : NULL;
-        head.fusion.inv_temperature = pass->inv_temperature;
-        announce(&f, "head");
-        GK_TRY(multiply(&f, pass->workspace + f.at.logits, &m->head, row_of(&f, f.at.hidden, row, m->width), head));
-        announce(&f, "sample");
-        GK_TRY(ctx->backend->sample(ctx, &sample));
-        sample.rows += sample.row_count;
-        sample.samplings += sample.row_count;
-        sample.draws += (int64_t)sample.row_count * GK_BURST;
+gk_status gk_model_decode(gk_context *ctx, const gk_model *m, const gk_pass *pass, const gk_step_plan *step) {
+    gk_forward f;
+    GK_TRY(gk_forward_begin(&f, ctx, m, pass, true));
+    for (const gk_layer *layer = m->layers; layer < m->layers + m->layer_count; layer++) {
+        GK_TRY(gk_before_mixer(&f, layer));
+        gk_announce_op(&f, layer->recurrent ? "delta" : "attention");
+        GK_TRY(layer->recurrent ? recur(&f, layer, step->delta) : attend_step(&f, layer, step->attention));
+        GK_TRY(gk_after_mixer(&f, layer));
     }
-    announce(&f, "end");
-    return GK_OK;
+    return gk_draw_tokens(&f, step->sample);
 }

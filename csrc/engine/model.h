@@ -28,7 +28,20 @@ typedef struct {
 typedef struct {
     gk_rope_store_params store; /* likewise */
     gk_chunk_attention whole, sliding;
+    /* For recurrent layers. A run may start from a state that an earlier level leaves. With no tokens they only copy.
+     */
+    const gk_delta_run *runs;
+    const int32_t *state_pages;
+    const int32_t *level_ends; /* host: [levels], in `runs` */
+    int32_t levels;
 } gk_chunk;
+
+/* Likewise for a decode step. `attention` has the window of the layers that have one. */
+typedef struct {
+    gk_decode_attention_params attention;
+    gk_delta_params delta;
+    gk_sample_params sample;
+} gk_step_plan;
 
 size_t gk_workspace_bytes(const gk_context *ctx, const gk_model *m, int32_t tokens, int32_t lent, bool decode);
 
@@ -36,10 +49,8 @@ size_t gk_workspace_bytes(const gk_context *ctx, const gk_model *m, int32_t toke
 double gk_flops_per_token(const gk_model *m);
 
 gk_status gk_model_prefill(gk_context *ctx, const gk_model *m, const gk_pass *pass, const gk_chunk *chunk);
-/* From each row's token to its next one. `attention` and `sample` come with their indices and plan, and the first with
- * the window of the layers that have one. */
-gk_status gk_model_decode(gk_context *ctx, const gk_model *m, const gk_pass *pass, gk_decode_attention_params attention,
-                          gk_sample_params sample);
+/* From each row's token to its next one. */
+gk_status gk_model_decode(gk_context *ctx, const gk_model *m, const gk_pass *pass, const gk_step_plan *step);
 
 /* Work that may be queued between two checks for Ctrl-C: a third of a second on a slow GPU. */
 #define GK_FLOPS_PER_LOOK 2e13

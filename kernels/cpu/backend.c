@@ -86,6 +86,7 @@ const gk_backend *gk_cpu_backend(void) {
         .shift = gk_cpu_shift,
         .decode_attention = gk_cpu_decode_attention,
         .output_gate = gk_cpu_output_gate,
+        .delta = gk_cpu_delta,
         .sample = gk_cpu_sample,
         .dualkv_plan = gk_cpu_dualkv_plan,
         .dualkv_forward = gk_cpu_dualkv_forward,

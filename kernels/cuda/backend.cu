@@ -136,6 +136,7 @@ gk_backend make_table() {
     table.norm = norm;
     table.add_norm = add_norm;
     table.output_gate = output_gate;
+    table.delta = delta;
     table.linear = linear;
     table.rope_store = rope_store;
     table.gather = gather;

@@ -22,6 +22,7 @@ gk_status gather(gk_context *ctx, const gk_gather_params *p);
 gk_status shift(gk_context *ctx, const gk_shift_params *p);
 gk_status decode_attention(gk_context *ctx, const gk_decode_attention_params *p);
 gk_status output_gate(gk_context *ctx, const gk_output_gate_params *p);
+gk_status delta(gk_context *ctx, const gk_delta_params *p);
 gk_status sample(gk_context *ctx, const gk_sample_params *p);
 gk_status dualkv_plan(gk_context *ctx, gk_dualkv_plan *plan, const gk_dualkv_shape *shape);
 gk_status dualkv_forward(gk_context *ctx, const gk_dualkv_params *p);

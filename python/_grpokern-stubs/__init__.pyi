@@ -195,6 +195,7 @@ class DecodeStep:
         /,
     ) -> None: ...
 
+GPU_DELTA_DIM: int  # the one size of gated delta head that a GPU decodes
 HEAD_ROWS: int  # rows of logits that a step holds at once
 SUM_TILE: int  # logits that share a partial sum
 

@@ -50,7 +50,7 @@ def test_score_follows_each_layers_values():
 def test_layers_with_other_heads_are_refused():
     model = tiny_model("llama")
     model.model.layers[1].self_attn = tiny_model("llama", num_key_value_heads=3).model.layers[1].self_attn
-    with pytest.raises(UnsupportedError, match="layer 1's heads are not those of layer 0"):
+    with pytest.raises(UnsupportedError, match="layer 1's heads are not those of the layers before it"):
         rollout(model)
     assert_matches_stock(model, ragged())
 

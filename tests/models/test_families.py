@@ -4,9 +4,9 @@ import pytest
 
 import grpokern
 from grpokern import UnsupportedError
-from models import assert_follows, hf_logprobs, joined, page_bytes, random_prompts, tiny_model
+from models import assert_follows, hf_logprobs, joined, page_bytes, random_prompts, state_pages, tiny_model
 
-SPECIAL = ["ministral", "gemma3_text", "phi3"]
+SPECIAL = ["ministral", "gemma3_text", "phi3", "qwen3_5_text"]
 
 
 @pytest.mark.parametrize("family", SPECIAL)
@@ -26,7 +26,11 @@ def test_turns_that_fork(backend, family):
 def test_preemption(backend, family):
     model = tiny_model(family, backend)
     out = grpokern.generate(
-        model, random_prompts(40, 33), n=3, max_new_tokens=70, kv_cache_bytes=16 * page_bytes(model)
+        model,
+        random_prompts(40, 33),
+        n=3,
+        max_new_tokens=70,
+        kv_cache_bytes=(16 + 3 * state_pages(model)) * page_bytes(model),
     )
     assert out.stats.preemptions > 0
     assert_follows(model, out)

@@ -13,6 +13,7 @@ VOCAB = 211
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 2048}
 SCALES = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.11, "logits_scaling": 1.5}
 DENSE = {"num_local_experts": 0, "mamba_n_heads": 4, "shared_intermediate_size": 120, "position_embedding_type": "rope"}
+DELTA = {"num_hidden_layers": 3, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 
 # A row a family: its head size on a CPU and on a GPU, and settings that bring out what is special about it.
 ROWS = {
@@ -35,6 +36,7 @@ ROWS = {
         {"sliding_window": 19, "layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 90},
     ),
     "phi3": (24, 96, {"sliding_window": 40, "partial_rotary_factor": 0.5}),
+    "qwen3_5_text": (32, 256, DELTA | {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}),
 }
 FAMILIES = list(ROWS)
 
@@ -58,6 +60,8 @@ def tiny_model(family, target=None, **config):
         "eos_token_id": None,
         "pad_token_id": None,
     }
+    if "linear_num_key_heads" in traits:
+        settings |= dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 128 if on_gpu else 12)
     settings |= traits | config
     if "num_local_experts" in settings:  # a hybrid's layers are Mamba's unless they are named
         settings.setdefault("layer_types", ["attention"] * settings["num_hidden_layers"])
@@ -68,6 +72,8 @@ def tiny_model(family, target=None, **config):
             for name, parameter in model.named_parameters():
                 if parameter.ndim == 1:
                     parameter.normal_(0.0 if name.endswith("bias") else 1.0, 0.25)
+                if name.endswith("A_log"):  # from a state that lasts a whole row to one that is soon forgotten
+                    parameter.copy_(torch.linspace(-6, 1, len(parameter)))
     if target is not None:
         for parameter in model.parameters():  # buffers stay fp32, as from_pretrained leaves them
             parameter.data = parameter.data.to(target.dtype)
@@ -83,7 +89,16 @@ def model_with_limit(positions):
 
 def page_bytes(model):
     config = model.config
-    return 2 * 16 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * model.dtype.itemsize
+    layers = config.num_hidden_layers - (getattr(config, "layer_types", None) or []).count("linear_attention")
+    return 2 * 16 * layers * config.num_key_value_heads * config.head_dim * model.dtype.itemsize
+
+
+def state_pages(model):
+    """That a row's recurrent state takes."""
+    config = model.config
+    layers = (getattr(config, "layer_types", None) or []).count("linear_attention")
+    size = config.linear_value_head_dim if layers else 0
+    return layers and -(-layers * config.linear_num_value_heads * (size + 9) * size * 4 // page_bytes(model))
 
 
 def letter_tokenizer():

@@ -8,8 +8,9 @@ static int32_t bucket(const gk_context *ctx, int64_t rows) {
     return (int32_t)(ctx->backend->graph_begin ? gk_row_bucket(rows) : rows);
 }
 
-gk_status gk_decoder_prepare(gk_context *ctx, gk_decoder *d, int32_t max_rows) {
-    const int32_t padded = bucket(ctx, max_rows);
+gk_status gk_decoder_prepare(gk_context *ctx, gk_decoder *d, const gk_scheduler *s) {
+    const int32_t max_rows = s->max_rows, padded = bucket(ctx, max_rows), row_pages = (int32_t)gk_sample_state_pages(s);
+    GK_RESERVE(ctx, d->state_pages, (int64_t)max_rows * row_pages);
     GK_RESERVE(ctx, d->draws, (int64_t)padded * GK_BURST);
     GK_RESERVE(ctx, d->samplings, padded);
     GK_RESERVE(ctx, d->riders, max_rows);
@@ -20,6 +21,7 @@ gk_status gk_decoder_prepare(gk_context *ctx, gk_decoder *d, int32_t max_rows) {
     size_t samplings_at = gk_carve(&bytes, rows * sizeof(gk_sampling));
     size_t draws_at = gk_carve(&bytes, rows * GK_BURST * sizeof(gk_draw));
     size_t tickets_at = gk_carve(&bytes, rows * (size_t)d->model->kv_heads * sizeof(uint32_t));
+    size_t states_at = gk_carve(&bytes, rows * (size_t)row_pages * sizeof(int32_t));
     if (!d->tickets) {
         GK_TRY(gk_memory_ensure(ctx, d->memory, GK_ROW_STATE, bytes));
         char *state = gk_memory_at(d->memory, GK_ROW_STATE);
@@ -29,6 +31,10 @@ gk_status gk_decoder_prepare(gk_context *ctx, gk_decoder *d, int32_t max_rows) {
                                        .samplings = (gk_sampling *)(state + samplings_at),
                                        .draws = (gk_draw *)(state + draws_at),
                                        .vocab = d->model->vocab};
+        d->delta = (gk_delta_params){.pages = (int32_t *)(state + states_at),
+                                     .rows = d->sample.rows,
+                                     .row_pages = row_pages,
+                                     .mark_at = s->marks ? s->tree.state_pages : 0};
     }
     return gk_memory_ensure(ctx, d->memory, GK_WORKSPACE, gk_workspace_bytes(ctx, d->model, padded, 0, true));
 }
@@ -42,6 +48,7 @@ void gk_decoder_destroy(const gk_backend *backend, gk_decoder *d) {
     free(d->sequences.at);
     free(d->samplings.at);
     free(d->steps.at);
+    free(d->state_pages.at);
     free(d->seen.at);
     free(d->draws.at);
 }
@@ -92,6 +99,17 @@ static gk_sampling sampling_of(const gk_decoder *d, const gk_sample *sample) {
     return s;
 }
 
+static gk_status upload_states(gk_context *ctx, gk_decoder *d, int32_t pages) {
+    d->state_pages.count = d->riders.count * d->delta.row_pages;
+    for (int64_t i = 0; i < d->riders.count; i++) {
+        const gk_sample *sample = d->riders.at[i].sample;
+        int32_t *to = d->state_pages.at + i * d->delta.row_pages;
+        memcpy(to, sample->live_state, (size_t)pages * sizeof *to);
+        if (sample->mark) memcpy(to + pages, sample->mark, (size_t)pages * sizeof *to);
+    }
+    return ctx->backend->upload(ctx, (void *)d->delta.pages, d->state_pages.at, GK_BYTES(d->state_pages));
+}
+
 /* Gives each running sample a row, next to those that share its pages, and tells the device how it draws. */
 static gk_status list_riders(gk_context *ctx, gk_decoder *d, const gk_scheduler *s) {
     const int64_t count = d->riders.count = d->sequences.count = s->running.count;
@@ -109,6 +127,7 @@ static gk_status list_riders(gk_context *ctx, gk_decoder *d, const gk_scheduler 
         if (d->samplings.at[i].inv_temperature != d->common.inv_temperature) d->common.inv_temperature = 0;
     }
     GK_TRY(ctx->backend->upload(ctx, (void *)d->sample.samplings, d->samplings.at, GK_BYTES(d->samplings)));
+    if (s->tree.state_pages > 0) GK_TRY(upload_states(ctx, d, s->tree.state_pages));
     /* A burst that was cut short may have left some taken. */
     GK_TRY(ctx->backend->zero(ctx, d->tickets, (size_t)(count * d->model->kv_heads) * sizeof *d->tickets));
     d->changes = s->changes;
@@ -186,17 +205,17 @@ static gk_status issue_step(gk_context *ctx, const gk_decoder *d, const gk_step_
                     .page_count = page_count,
                     .prompt_keys = d->batch.prompt_keys,
                     .inv_temperature = shape->sampling.inv_temperature};
-    gk_sample_params sample = d->sample;
-    sample.plain = shape->sampling.plain;
-    gk_decode_attention_params attention = {.rows = d->sample.rows,
-                                            .items = (gk_attention_item *)plan,
-                                            .pages = (int32_t *)(plan + shape->pages_at),
-                                            .partials = (float *)(plan + shape->partials_at),
-                                            .tickets = d->tickets,
-                                            .row_count = shape->rows,
-                                            .item_count = shape->items,
-                                            .window = shape->past_window ? d->model->window : 0};
-    return gk_model_decode(ctx, d->model, &pass, attention, sample);
+    gk_step_plan step = {.delta = d->delta, .sample = d->sample};
+    step.delta.count = shape->rows, step.sample.plain = shape->sampling.plain;
+    step.attention = (gk_decode_attention_params){.rows = d->sample.rows,
+                                                  .items = (gk_attention_item *)plan,
+                                                  .pages = (int32_t *)(plan + shape->pages_at),
+                                                  .partials = (float *)(plan + shape->partials_at),
+                                                  .tickets = d->tickets,
+                                                  .row_count = shape->rows,
+                                                  .item_count = shape->items,
+                                                  .window = shape->past_window ? d->model->window : 0};
+    return gk_model_decode(ctx, d->model, &pass, &step);
 }
 
 static gk_status capture(gk_context *ctx, gk_decoder *d, gk_step *step, int32_t page_count) {

@@ -39,10 +39,12 @@ typedef struct {
 typedef struct {
     const gk_model *model;
     gk_memory *memory;
-    gk_sample_params sample;   /* with its row state on the device */
-    uint32_t *tickets;         /* attention's, on the device */
-    int64_t changes;           /* the scheduler's, when `riders` were listed */
-    GK_ARRAY(gk_rider) riders; /* for each row */
+    gk_sample_params sample;       /* with its row state on the device */
+    uint32_t *tickets;             /* attention's, on the device */
+    gk_delta_params delta;         /* with each row's state pages on the device */
+    GK_ARRAY(int32_t) state_pages; /* and on the host */
+    int64_t changes;               /* the scheduler's, when `riders` were listed */
+    GK_ARRAY(gk_rider) riders;     /* for each row */
     GK_ARRAY(gk_sequence *) sequences;
     GK_ARRAY(gk_sampling) samplings;
     gk_step_sampling common;
@@ -53,7 +55,7 @@ typedef struct {
 } gk_decoder;
 
 /* Takes the memory that any batch needs, unless it has it. */
-gk_status gk_decoder_prepare(gk_context *ctx, gk_decoder *decoder, int32_t max_rows);
+gk_status gk_decoder_prepare(gk_context *ctx, gk_decoder *decoder, const gk_scheduler *s);
 void gk_decoder_destroy(const gk_backend *backend, gk_decoder *decoder);
 
 /* Tells the sampler which tokens a joining sample has seen. */

@@ -12,11 +12,14 @@ enum { STREAMED_ROWS = 256 }; /* below this a step costs its weights' bytes, not
 gk_status gk_engine_load(gk_context *ctx, gk_engine *e, const gk_model *m) {
     const gk_model *old = &e->model;
     GK_TRY(ctx->backend->supports(ctx, m->dtype, m->head_dim));
-    if (old->layers && (m->layer_count != old->layer_count || m->vocab != old->vocab || m->kv_heads != old->kv_heads ||
-                        m->head_dim != old->head_dim || m->dtype != old->dtype || m->logit_scale != old->logit_scale)) {
+    if (old->layers && (m->kv_layers != old->kv_layers || gk_state_pages(m) != gk_state_pages(old) ||
+                        m->vocab != old->vocab || m->kv_heads != old->kv_heads || m->head_dim != old->head_dim ||
+                        m->dtype != old->dtype || m->logit_scale != old->logit_scale)) {
         return gk_fail(ctx, GK_INVALID, "model: it is not the one that the engine's cache was made for");
     }
     GK_TRY(gk_scheduler_init(ctx, &e->scheduler, (int32_t)gk_min(e->most_rows, ctx->backend->max_rows)));
+    e->scheduler.tree.state_pages = gk_state_pages(m);
+    e->scheduler.marks = e->sizing.keeps && gk_state_pages(m) > 0;
     e->model = *m;
     e->decoder.model = &e->model, e->decoder.memory = &e->memory;
     e->memory.moves++;
@@ -62,7 +65,7 @@ static int32_t burst_length(const gk_context *ctx, const gk_engine *e) {
 /* Leaves a batch that is ready for `*steps` steps, and that nothing but the device can then fail to collect. */
 static gk_status get_ready(gk_context *ctx, gk_engine *e, int32_t *steps, gk_request **blamed) {
     gk_scheduler *s = &e->scheduler;
-    GK_TRY(gk_decoder_prepare(ctx, &e->decoder, s->max_rows)); /* first, since the cache may take all that is left */
+    GK_TRY(gk_decoder_prepare(ctx, &e->decoder, s)); /* first, since the cache may take all that is left */
     GK_TRY(gk_sizing_update(ctx, &e->sizing, &e->model, &e->memory, s, *steps));
     GK_TRY(gk_scheduler_fill(ctx, s, steps, blamed));
     for (int64_t i = 0; i < s->running.count; i++) {
@@ -71,14 +74,18 @@ static gk_status get_ready(gk_context *ctx, gk_engine *e, int32_t *steps, gk_req
         if (!sample->ready) GK_TRY(gk_decoder_seat(ctx, &e->decoder, s, sample));
     }
     GK_TRY(gk_prefill(ctx, &e->model, &e->memory, s, blamed));
-    return gk_decoder_prepare(ctx, &e->decoder, s->max_rows); /* prefill may have had to settle for less */
+    return gk_decoder_prepare(ctx, &e->decoder, s); /* prefill may have had to settle for less */
 }
 
 static gk_status timed_burst(gk_context *ctx, gk_engine *e, int32_t steps) {
     const gk_scheduler *s = &e->scheduler;
     struct timespec start, end;
     (void)timespec_get(&start, TIME_UTC);
-    GK_TRY(gk_decoder_burst(ctx, &e->decoder, s, steps));
+    const gk_status status = gk_decoder_burst(ctx, &e->decoder, s, steps);
+    /* Keys can be written twice. A state that may have taken a token must be computed again. */
+    for (int64_t i = 0; status != GK_OK && s->tree.state_pages > 0 && i < s->running.count; i++)
+        s->running.at[i]->ready = false, s->running.at[i]->marked = 0;
+    GK_TRY(status);
     (void)timespec_get(&end, TIME_UTC);
     int64_t ns = ((end.tv_sec - start.tv_sec) * INT64_C(1000000000) + end.tv_nsec - start.tv_nsec) / steps;
     for (int64_t i = 0; i < s->running.count; i++) {
@@ -92,6 +99,7 @@ static gk_status timed_burst(gk_context *ctx, gk_engine *e, int32_t steps) {
 
 static void collect(gk_context *ctx, const gk_engine *e, gk_sample *sample, const gk_row *row, const gk_draw *ring) {
     gk_request *request = sample->request;
+    gk_note_mark(sample, sample->own.length, row->own);
     while (sample->draws.count < row->own && sample->state == GK_ROW_LIVE) {
         const gk_draw draw = ring[sample->draws.count % GK_BURST];
         sample->draws.at[sample->draws.count++] = draw;

@@ -8,6 +8,7 @@
 #include "prefill.h"
 
 #include "engine/segments.h"
+#include "states.h"
 
 #include <string.h>
 
@@ -22,6 +23,7 @@ typedef struct {
     gk_context *ctx;
     const gk_model *model;
     gk_memory *memory;
+    gk_scheduler *scheduler;
     gk_tree *tree;
     int shrunk; /* times that the budgets were halved for want of memory */
 
@@ -30,6 +32,7 @@ typedef struct {
     GK_ARRAY(int32_t) window_slots;        /* lent_slots, with -1 for those behind every sample's window */
     GK_ARRAY(int32_t) placed;              /* pages */
     GK_ARRAY(gk_segment) lenders, queries; /* `start` is a place, and `parent` a lender */
+    gk_state_plan states;
 } chunk;
 
 /* The bytes of GK_CHUNK_INPUT that are taken. Until the buffer is there, they are only counted. */
@@ -79,6 +82,8 @@ static gk_chunk put_chunk(input *in, gk_pass *pass, const plans *p) {
     placed.store.slots = PUT(in, c->slots);
     placed.whole = put_attention(in, &p->whole, c->lent_slots.at);
     placed.sliding = p->sliding.data ? put_attention(in, &p->sliding, c->window_slots.at) : placed.whole;
+    placed.runs = PUT(in, c->states.runs), placed.state_pages = PUT(in, c->states.pages);
+    placed.level_ends = c->states.level_ends.at, placed.levels = (int32_t)c->states.level_ends.count;
     return placed;
 }
 
@@ -118,6 +123,8 @@ static gk_status run(chunk *c) {
                              .head_dim = c->model->head_dim,
                              .lenders = lenders};
     plans p = {0};
+    GK_TRY(gk_order_runs(c->ctx, &c->states));
+    if (c->inputs.count == 0) return run_planned(c, &p);
     gk_status status = c->ctx->backend->dualkv_plan(c->ctx, &p.whole, &shape);
     shape.window = gk_window_in_effect(shape.segments, shape.segment_count, c->model->window);
     if (status == GK_OK && shape.window) status = c->ctx->backend->dualkv_plan(c->ctx, &p.sliding, &shape);
@@ -133,15 +140,17 @@ static void clear(chunk *c, bool computed) {
         node->place = 0;
         node->stored |= computed;
     }
+    gk_clear_states(&c->states, c->tree, computed);
     c->inputs.count = c->positions.count = c->slots.count = c->lent_slots.count = c->window_slots.count = 0;
     c->pieces.count = c->lenders.count = c->queries.count = 0;
 }
 
 static gk_status flush(chunk *c) {
-    if (c->inputs.count > 0) GK_TRY(run(c));
+    if (c->inputs.count > 0 || c->states.planned.count > 0) GK_TRY(run(c));
     for (int64_t i = 0; i < c->pieces.count; i++) {
         c->pieces.at[i].sample->ready = true;
         c->pieces.at[i].sample->request->stats.prefill_tokens += c->pieces.at[i].tokens;
+        if (c->scheduler->marks) gk_drop_superseded(c->tree, c->pieces.at[i].sample->own.parent);
     }
     clear(c, true);
     return GK_OK;
@@ -155,8 +164,9 @@ static int32_t keys_before(const gk_sequence *path, int64_t page) {
     return (int32_t)gk_min(path->length, page * GK_PAGE);
 }
 
-/* The first pages of the path, which are stored or in this chunk. */
+/* The first pages of the path, which the sample need not compute. They are stored or in this chunk. */
 static int64_t known_pages(const chunk *c, const gk_sequence *path) {
+    if (c->tree->state_pages > 0) return gk_resumable_pages(c->tree, path);
     int64_t pages = path->pages.count;
     while (pages > 0 && !node_at(c, path, pages - 1)->stored && !node_at(c, path, pages - 1)->place) pages--;
     return pages;
@@ -207,18 +217,25 @@ static gk_status lend(chunk *c, const gk_sequence *path, int64_t pages, int32_t 
 
 static gk_status add_piece(chunk *c, piece p) {
     GK_PUSH(c->ctx, c->pieces, p);
-    if (p.tokens == 0) return GK_OK;
     const gk_sequence *own = &p.sample->own, *path = own->parent;
     const int64_t known = known_pages(c, path);
+    if (c->tree->state_pages > 0)
+        GK_TRY(gk_plan_state(c->ctx, &c->states, c->scheduler, p.sample, (int32_t)c->inputs.count));
+    if (p.tokens == 0) return GK_OK;
+    bool is_new = true; /* a page that is computed again for the sake of a state keeps the keys that it has */
     gk_segment segment = {
         .start = (int32_t)c->inputs.count + 1, .length = p.tokens, .parent = -1, .position = keys_before(path, known)};
     GK_TRY(lend(c, path, known, &segment.parent));
     GK_PUSH(c->ctx, c->queries, segment);
     for (int32_t i = keys_before(path, known); i < path->length + own->length; i++) {
-        if (i < path->length && i % GK_PAGE == 0) GK_TRY(place(c, path->pages.at[i / GK_PAGE], c->inputs.count + 1));
+        if (i < path->length && i % GK_PAGE == 0) {
+            const gk_node *node = node_at(c, path, i / GK_PAGE);
+            is_new = !node->stored && !node->place;
+            if (is_new) GK_TRY(place(c, path->pages.at[i / GK_PAGE], c->inputs.count + 1));
+        }
         GK_PUSH(c->ctx, c->inputs, gk_sample_token(p.sample, i));
         GK_PUSH(c->ctx, c->positions, i);
-        GK_PUSH(c->ctx, c->slots, i < path->length ? gk_slot(path, i) : gk_slot(own, i - path->length));
+        GK_PUSH(c->ctx, c->slots, i >= path->length ? gk_slot(own, i - path->length) : is_new ? gk_slot(path, i) : -1);
     }
     return GK_OK;
 }
@@ -252,7 +269,7 @@ static gk_request *first_with_work(const chunk *c) {
 }
 
 gk_status gk_prefill(gk_context *ctx, const gk_model *m, gk_memory *memory, gk_scheduler *s, gk_request **blamed) {
-    chunk c = {.ctx = ctx, .model = m, .memory = memory, .tree = &s->tree};
+    chunk c = {.ctx = ctx, .model = m, .memory = memory, .scheduler = s, .tree = &s->tree};
     gk_status status = add_all(&c, s);
     while (status == GK_NO_MEMORY && c.shrunk++ < MOST_HALVINGS) {
         clear(&c, false);
@@ -260,6 +277,7 @@ gk_status gk_prefill(gk_context *ctx, const gk_model *m, gk_memory *memory, gk_s
     }
     if (status == GK_NO_MEMORY) *blamed = first_with_work(&c);
     clear(&c, false);
+    gk_state_plan_destroy(&c.states);
     free(c.pieces.at);
     free(c.inputs.at);
     free(c.positions.at);

@@ -36,7 +36,10 @@ typedef struct gk_sample {
     struct gk_sample *next; /* while it waits */
     gk_sequence own;        /* while it runs */
     int32_t seat;           /* below max_rows, and its own while it runs */
-    bool ready;             /* it runs, and the cache has its keys */
+    bool ready;             /* it runs, and the cache has its keys and its state */
+    /* While it runs, with recurrent layers: the pages of its state, and if the tree is to keep what it computes, of a
+     * copy from when it had `marked` tokens. That is 0 or a multiple of GK_PAGE. */
+    int32_t *live_state, *mark, marked;
 } gk_sample;
 
 /* Kept current, so that the context's `interrupted` hook can report progress. */

@@ -34,10 +34,16 @@ static void leave(gk_scheduler *s, gk_sample *sample, int32_t kept) {
     while (own->pages.count > kept) gk_cache_give(&s->tree.cache, own->pages.at[--own->pages.count]);
     free(own->pages.at);
     *own = (gk_sequence){0};
-    sample->ready = false;
+    gk_tree_give_state(&s->tree, &sample->live_state);
+    gk_tree_give_state(&s->tree, &sample->mark);
+    sample->ready = false, sample->marked = 0;
     s->free_seats.at[s->free_seats.count++] = sample->seat;
     s->changes++;
-    if (--sample->prompt->running == 0) gk_tree_release(&s->tree, &sample->prompt->path);
+    gk_sequence *path = &sample->prompt->path;
+    if (--sample->prompt->running > 0) return;
+    /* The snapshot of the last full page serves nearly as well, and serves more. */
+    if (s->marks && path->length % GK_PAGE > 0) gk_tree_drop_snapshot(&s->tree, path->pages.at[path->pages.count - 1]);
+    gk_tree_release(&s->tree, path);
 }
 
 /* The caller takes it out of `running`. */
@@ -66,31 +72,50 @@ static gk_status join(gk_context *ctx, gk_scheduler *s, int32_t steps) {
     sample->seat = s->free_seats.at[--s->free_seats.count];
     sample->state = GK_ROW_LIVE;
     sample->own = (gk_sequence){.parent = &prompt->path, .length = (int32_t)sample->draws.count};
+    s->most_running = (int32_t)gk_max(s->most_running, s->running.count);
+    if (s->tree.state_pages > 0) {
+        sample->live_state = gk_tree_take_state(&s->tree);
+        sample->mark = s->marks ? gk_tree_take_state(&s->tree) : NULL;
+        if (!sample->live_state || (s->marks && !sample->mark)) {
+            put_back(s, s->running.at[--s->running.count]);
+            return gk_no_host_memory(ctx);
+        }
+    }
     return gk_tree_reserve(ctx, &s->tree, &sample->own, length_after(sample, steps));
+}
+
+/* That prefill will want for a prompt: where it parts from the one before, at its end if it has several samples, and at
+ * its last full page for later requests. */
+static int64_t snapshots_wanted(const gk_scheduler *s, const gk_sample *first, bool forks) {
+    return forks + (first->next && first->next->prompt == first->prompt) + s->marks;
 }
 
 int64_t gk_scheduler_pages_wanted(gk_scheduler *s, int32_t steps, bool keeps, int64_t enough) {
     int64_t pages = s->tree.cache.page_count - gk_tree_room(&s->tree) + (keeps ? s->tree.idle : 0);
+    /* Snapshots are too large to keep them all. A conversation has two: its last prompt's, and its last answer's. */
+    if (keeps) pages += gk_min(s->tree.snapshots, 2 * (int64_t)s->most_running) * s->tree.state_pages;
     for (int64_t i = 0; i < s->running.count; i++)
         pages += gk_pages_missing(&s->running.at[i]->own, length_after(s->running.at[i], steps));
     const gk_prompt *counted = NULL;
-    int64_t seats = s->free_seats.count;
+    int64_t seats = s->free_seats.count, fork = 0;
     for (const gk_sample *sample = s->first; sample && seats-- > 0 && pages <= enough; sample = sample->next) {
         const gk_prompt *prompt = sample->prompt;
         if (prompt != counted) {
             const gk_match match = find(s, prompt);
-            pages +=
-                gk_prompt_pages(prompt) - gk_max(keeps ? match.pages : match.held, gk_pages_in_common(counted, prompt));
+            const int64_t common = gk_pages_in_common(counted, prompt);
+            pages += gk_prompt_pages(prompt) - gk_max(keeps ? match.pages : match.held, common);
+            pages += snapshots_wanted(s, sample, common > 0 && common != fork) * s->tree.state_pages;
+            fork = common;
         }
         counted = prompt;
-        pages += gk_pages_for(length_after(sample, steps));
+        pages += gk_pages_for(length_after(sample, steps)) + gk_sample_state_pages(s);
     }
     return pages;
 }
 
 /* The tokens that the sample could draw in all if it had the cache to itself. */
 static int64_t room_alone(const gk_scheduler *s, const gk_sample *sample) {
-    return (s->tree.cache.page_count - gk_prompt_pages(sample->prompt)) * GK_PAGE;
+    return (s->tree.cache.page_count - gk_prompt_pages(sample->prompt) - gk_sample_state_pages(s)) * GK_PAGE;
 }
 
 static gk_status check_fits(gk_context *ctx, const gk_scheduler *s, const gk_sample *sample, gk_request **blamed) {
@@ -98,9 +123,9 @@ static gk_status check_fits(gk_context *ctx, const gk_scheduler *s, const gk_sam
     *blamed = sample->request;
     return gk_fail(ctx, GK_NO_MEMORY,
                    "the KV cache holds %lld tokens, too few for one prompt of %d tokens and more than %lld new "
-                   "ones: raise kv_cache_bytes or free some memory",
+                   "ones%s: raise kv_cache_bytes or free some memory",
                    (long long)s->tree.cache.page_count * GK_PAGE, sample->prompt->length,
-                   (long long)sample->draws.count);
+                   (long long)sample->draws.count, s->tree.state_pages > 0 ? " beside their recurrent state" : "");
 }
 
 static bool may_join(const gk_scheduler *s, const gk_request *request) {
@@ -133,7 +158,7 @@ gk_status gk_scheduler_fill(gk_context *ctx, gk_scheduler *s, int32_t *steps, gk
         GK_TRY(check_fits(ctx, s, s->first, blamed)); /* now, since it would hold up those behind it */
         /* In a tight cache, leave each running sample a page to grow into, or we'd recompute often. */
         int64_t pages = gk_prompt_pages(prompt) - find(s, prompt).held + gk_pages_for(length_after(s->first, *steps));
-        if (pages + (roomy ? 0 : s->running.count) > gk_tree_room(tree)) break;
+        if (pages + gk_sample_state_pages(s) + (roomy ? 0 : s->running.count) > gk_tree_room(tree)) break;
         GK_TRY(join(ctx, s, *steps));
     }
 
@@ -144,8 +169,13 @@ gk_status gk_scheduler_fill(gk_context *ctx, gk_scheduler *s, int32_t *steps, gk
     return GK_OK;
 }
 
+void gk_note_mark(gk_sample *sample, int32_t before, int32_t after) {
+    const int32_t shared = sample->own.parent->length, last = (shared + after) / GK_PAGE * GK_PAGE;
+    if (last > shared + before) sample->marked = last;
+}
+
 /* Returns the own pages that the tree took. */
-static int32_t graft_sample(gk_tree *tree, const gk_sample *sample) {
+static int32_t graft_sample(gk_tree *tree, gk_sample *sample) {
     const gk_sequence *path = sample->own.parent;
     const int32_t full = path->length / GK_PAGE, anchor = full > 0 ? path->pages.at[full - 1] : GK_NO_PAGE;
     int32_t last = anchor, taken = 0;
@@ -154,6 +184,7 @@ static int32_t graft_sample(gk_tree *tree, const gk_sample *sample) {
         for (int32_t i = 0; i < GK_PAGE; i++)
             tokens[i] = gk_sample_token(sample, (int64_t)(full + taken) * GK_PAGE + i);
         last = gk_tree_adopt(tree, last, tokens, sample->own.pages.at[taken]);
+        if (sample->marked == (full + taken + 1) * GK_PAGE) gk_tree_attach(tree, last, &sample->mark);
     }
     gk_tree_let_go(tree, last, anchor);
     return taken;

@@ -12,6 +12,8 @@
 typedef struct {
     gk_tree tree;
     int32_t max_rows;
+    bool marks;           /* samples have a `mark`. Set before it is used */
+    int32_t most_running; /* so far */
     GK_ARRAY(gk_sample *) running;
     gk_sample *first, *last; /* that wait */
     int64_t unfinished;      /* samples that run or wait */
@@ -36,6 +38,11 @@ int64_t gk_scheduler_pages_wanted(gk_scheduler *s, int32_t steps, bool keeps, in
  * that the cache is too small for, it sets `*blamed`. */
 gk_status gk_scheduler_fill(gk_context *ctx, gk_scheduler *s, int32_t *steps, gk_request **blamed);
 
+/* That a running sample has for recurrent layers. */
+static inline int64_t gk_sample_state_pages(const gk_scheduler *s) {
+    return (int64_t)s->tree.state_pages * (1 + s->marks);
+}
+
 /* The keys in the last page of a running sample's prompt, if that is not full. */
 static inline int32_t gk_tail_keys(const gk_sample *sample) { return sample->own.parent->length % GK_PAGE; }
 
@@ -44,6 +51,9 @@ static inline int32_t gk_pages_to_graft(const gk_sample *sample) {
     const bool ended = sample->state == GK_ROW_EOS || sample->state == GK_ROW_FULL;
     return ended ? (gk_tail_keys(sample) + sample->own.length) / GK_PAGE : 0;
 }
+
+/* The sample has been decoded from `before` own tokens to `after`, which may be more than it keeps. */
+void gk_note_mark(gk_sample *sample, int32_t before, int32_t after);
 
 /* Puts the unfinished samples of the running requests that are `on_trial` back at the head of the queue. Such a request
  * then joins in a turn in which no other does. */

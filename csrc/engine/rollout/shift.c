@@ -30,7 +30,7 @@ static gk_status shift_listed(gk_context *ctx, const gk_model *m, gk_memory *mem
                                                        .shifts = (gk_shift *)(device + shifts_at),
                                                        .pages = (int32_t *)(device + pages_at),
                                                        .count = (int32_t)l->shifts.count,
-                                                       .layers = m->layer_count,
+                                                       .layers = m->kv_layers,
                                                        .page_count = page_count,
                                                        .kv_heads = m->kv_heads,
                                                        .key_bytes = m->head_dim * (int32_t)gk_dtype_size(m->dtype)});

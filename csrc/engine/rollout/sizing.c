@@ -5,9 +5,11 @@ enum { FIRST_GUESS = 64 }; /* new tokens a row, where rows may end early */
 /* The most pages that max_rows of the waiting samples could hold at once, or a little more. */
 static int64_t worst_case_pages(const gk_scheduler *s) {
     int64_t all_prompts = 0, longest_prompt = 0, all_own = 0, longest_own = 0;
+    const int64_t snapshots = 2 * (int64_t)s->tree.state_pages; /* at a prompt's end, and at a fork */
     const gk_prompt *last = NULL;
     for (const gk_sample *sample = s->first; sample; last = sample->prompt, sample = sample->next) {
-        const int64_t prompt = gk_prompt_pages(sample->prompt), own = gk_pages_for(sample->max_new_tokens);
+        const int64_t prompt = gk_prompt_pages(sample->prompt) + snapshots,
+                      own = gk_pages_for(sample->max_new_tokens) + gk_sample_state_pages(s);
         if (sample->prompt != last) all_prompts += prompt - gk_pages_in_common(last, sample->prompt);
         all_own += own;
         longest_prompt = gk_max(longest_prompt, prompt), longest_own = gk_max(longest_own, own);
@@ -18,7 +20,7 @@ static int64_t worst_case_pages(const gk_scheduler *s) {
 void gk_sizing_begin(gk_sizing *z, const gk_model *m, const gk_scheduler *s) {
     const gk_request *request = s->first->request;
     const bool may_end_early = request->sampling.eos_count > 0 || request->stops.count > 0;
-    z->page_limit = gk_min((int64_t)(z->bytes / (gk_page_bytes(m) * (size_t)m->layer_count)), GK_MAX_PAGES);
+    z->page_limit = gk_min((int64_t)(z->bytes / (gk_page_bytes(m) * (size_t)m->kv_layers)), GK_MAX_PAGES);
     z->worst_pages = z->keeps ? z->page_limit : worst_case_pages(s);
     z->first_steps = may_end_early ? (int32_t)gk_max(FIRST_GUESS, request->sampling.min_new_tokens) : INT32_MAX;
 }

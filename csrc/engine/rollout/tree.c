@@ -42,7 +42,19 @@ static void add_node(gk_tree *tree, int32_t parent, const int32_t *tokens, int32
     enter(tree, page);
 }
 
+void gk_tree_give_state(gk_tree *tree, int32_t **state) {
+    for (int32_t i = tree->state_pages; *state && i-- > 0;) gk_cache_give(&tree->cache, (*state)[i]);
+    free(*state);
+    *state = NULL;
+}
+
+void gk_tree_drop_snapshot(gk_tree *tree, int32_t page) {
+    tree->snapshots -= tree->nodes.at[page].snapshot != NULL;
+    gk_tree_give_state(tree, &tree->nodes.at[page].snapshot);
+}
+
 static void remove_node(gk_tree *tree, int32_t page) {
+    gk_tree_drop_snapshot(tree, page);
     gk_node *node = &tree->nodes.at[page];
     int32_t *link = bucket_of(tree, node->parent, node->tokens);
     while (*link != page) link = &tree->nodes.at[*link].next;
@@ -70,12 +82,40 @@ static void hold(gk_tree *tree, int32_t page) {
     if (tree->nodes.at[page].holders++ == 0) end_idling(tree, page);
 }
 
-static void evict_for(gk_tree *tree, int64_t pages) {
+static void evict_idle(gk_tree *tree, int64_t pages) {
     while (tree->cache.free_pages.count < pages && tree->idle > 0) {
         int32_t page = tree->oldest;
         end_idling(tree, page);
         remove_node(tree, page);
     }
+}
+
+static void evict_for(gk_tree *tree, int64_t pages) {
+    evict_idle(tree, pages);
+    for (int32_t page = 0; tree->cache.free_pages.count < pages && tree->snapshots > 0; page++)
+        gk_tree_drop_snapshot(tree, page);
+}
+
+int32_t *gk_tree_take_state(gk_tree *tree) {
+    int32_t *state = malloc((size_t)tree->state_pages * sizeof *state);
+    if (!state) return NULL;
+    evict_for(tree, tree->state_pages);
+    for (int32_t i = 0; i < tree->state_pages; i++) state[i] = gk_cache_take(&tree->cache);
+    return state;
+}
+
+void gk_tree_attach(gk_tree *tree, int32_t page, int32_t **state) {
+    if (!*state || tree->nodes.at[page].snapshot) return;
+    tree->nodes.at[page].snapshot = *state, *state = NULL;
+    tree->snapshots++;
+}
+
+bool gk_tree_try_snapshot(gk_tree *tree, int32_t page) {
+    evict_idle(tree, tree->state_pages);
+    int32_t *state = tree->cache.free_pages.count >= tree->state_pages ? gk_tree_take_state(tree) : NULL;
+    gk_tree_attach(tree, page, &state);
+    gk_tree_give_state(tree, &state);
+    return tree->nodes.at[page].snapshot != NULL;
 }
 
 gk_status gk_tree_grow(gk_context *ctx, gk_tree *tree, int32_t page_count) {
@@ -94,6 +134,7 @@ gk_status gk_tree_grow(gk_context *ctx, gk_tree *tree, int32_t page_count) {
 }
 
 void gk_tree_destroy(gk_tree *tree) {
+    for (int64_t page = 0; page < tree->nodes.count; page++) free(tree->nodes.at[page].snapshot);
     gk_cache_destroy(&tree->cache);
     free(tree->nodes.at);
     free(tree->buckets.at);
@@ -125,7 +166,9 @@ gk_status gk_tree_hold(gk_context *ctx, gk_tree *tree, gk_sequence *path, const 
         int32_t page = child_of(tree, parent, k.tokens);
         if (page != GK_NO_PAGE) {
             hold(tree, page);
-            *found = (int32_t)gk_min(length, *found + (int64_t)GK_PAGE);
+            const gk_node *node = &tree->nodes.at[page];
+            if (tree->state_pages == 0 || node->snapshot || !node->stored)
+                *found = (int32_t)gk_min(length, (path->pages.count + 1) * GK_PAGE);
         } else {
             evict_for(tree, 1);
             add_node(tree, parent, k.tokens, page = gk_cache_take(&tree->cache), false);

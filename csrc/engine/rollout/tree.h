@@ -1,7 +1,10 @@
 /* The cache as a tree of pages, keyed by their tokens. It never touches the pages' memory.
  *
  * A page is free, or a sequence's own, or a node. A node is held by every path that goes through it, and with no holder
- * it is idle: kept until its page is needed. Children become idle before their parents, so the oldest is a leaf. */
+ * it is idle: kept until its page is needed. Children become idle before their parents, so the oldest is a leaf.
+ *
+ * A model with recurrent layers can go on from a node only if that has a snapshot of their state. Snapshots take pages
+ * too, and give them up on demand. */
 #ifndef GK_TREE_H
 #define GK_TREE_H
 
@@ -16,6 +19,9 @@ typedef struct {
     int32_t holders;
     int32_t older, newer; /* while it is idle */
     int32_t place;        /* prefill's, and 0 outside it */
+    int32_t *snapshot;    /* the pages of the state after its tokens, or NULL */
+    int32_t level;        /* prefill's, and 0 outside it */
+    bool forks;           /* several sequences have gone on from it, so a later snapshot does not replace its own */
     bool stored;          /* its keys have been computed. If not, it goes with its last holder */
 } gk_node;
 
@@ -25,10 +31,14 @@ typedef struct {
     GK_ARRAY(gk_node) nodes;   /* by page */
     GK_ARRAY(int32_t) buckets; /* a power of two */
     int32_t idle, oldest, newest;
+    int32_t state_pages; /* of one state, or 0. Set before it is used */
+    int32_t snapshots;
 } gk_tree;
 
 /* Pages that are free, or can be made so. */
-static inline int64_t gk_tree_room(const gk_tree *tree) { return tree->cache.free_pages.count + tree->idle; }
+static inline int64_t gk_tree_room(const gk_tree *tree) {
+    return tree->cache.free_pages.count + tree->idle + (int64_t)tree->snapshots * tree->state_pages;
+}
 
 /* Changes nothing if it fails. */
 gk_status gk_tree_grow(gk_context *ctx, gk_tree *tree, int32_t page_count);
@@ -42,7 +52,7 @@ typedef struct {
 /* The idle nodes that it finds will be evicted last. */
 gk_match gk_tree_find(gk_tree *tree, const int32_t *tokens, int32_t length);
 /* Makes the empty `path` hold nodes for these tokens, adding those that are missing, for which there must be room.
- * `found` gets the tokens that had a node. */
+ * `found` gets the tokens that will not be computed for it. */
 gk_status gk_tree_hold(gk_context *ctx, gk_tree *tree, gk_sequence *path, const int32_t *tokens, int32_t length,
                        int32_t *found);
 void gk_tree_release(gk_tree *tree, gk_sequence *path);
@@ -50,6 +60,16 @@ void gk_tree_release(gk_tree *tree, gk_sequence *path);
 void gk_tree_evict_all(gk_tree *tree);
 /* gk_sequence_reserve, evicting what it must. */
 gk_status gk_tree_reserve(gk_context *ctx, gk_tree *tree, gk_sequence *own, int64_t tokens);
+
+/* The pages for a state, for which there must be room. NULL if the host is out of memory. */
+int32_t *gk_tree_take_state(gk_tree *tree);
+/* Sets `*state`, which may be NULL, to NULL. */
+void gk_tree_give_state(gk_tree *tree, int32_t **state);
+/* Makes `*state` the node's snapshot and sets it to NULL, unless the node has one. */
+void gk_tree_attach(gk_tree *tree, int32_t page, int32_t **state);
+/* Gives the node the pages for a snapshot, if that costs no held node its own. */
+bool gk_tree_try_snapshot(gk_tree *tree, int32_t page);
+void gk_tree_drop_snapshot(gk_tree *tree, int32_t page);
 
 /* Takes an own page, full of the keys of `tokens`, below the held node `parent`. Every node must be stored. Returns one
  * that the caller then holds: that page, or an equal one. */

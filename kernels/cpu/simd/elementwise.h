@@ -50,6 +50,11 @@ static TARGET void narrow(void *to, const float *from, int64_t count, gk_dtype d
     }
 }
 
+static TARGET void blend(float *x, float keep, const float *y, float weight, int64_t count) {
+#pragma omp simd
+    for (int64_t i = 0; i < count; i++) x[i] = keep * x[i] + weight * y[i];
+}
+
 INLINE vec sigmoid_of(vec x) {
     vec small = exponential(choose(x < 0, x, -x)); /* of -|x|, which can't overflow */
     return choose(x < 0, small, splat(1)) / (small + 1);

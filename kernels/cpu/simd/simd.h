@@ -67,6 +67,8 @@ typedef struct {
     /* `mixed` comes as the gradient of that, and leaves as its value. The other two become their gradients. */
     void (*swiglu_gradient)(float *gate, float *up, float *mixed, int64_t count, gk_activation activation);
     void (*sigmoid)(float *x, int64_t count);
+    /* x = keep * x + weight * y. */
+    void (*blend)(float *x, float keep, const float *y, float weight, int64_t count);
 
     /* The largest value, or NaN if there is one. */
     float (*peak)(const float *x, int64_t count);

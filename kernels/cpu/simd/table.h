@@ -10,7 +10,7 @@
 #define SIMD_TABLE(title)                                                                                              \
     {                                                                                                                  \
         .name = (title), .lanes = LANES, .multiply = multiply, .dot_rows = dot_rows, .dot = dot, .widen = widen,       \
-        .widen_unordered = widen_unordered, .narrow = narrow, .sigmoid = sigmoids, .swiglu = swiglu,                   \
+        .widen_unordered = widen_unordered, .narrow = narrow, .sigmoid = sigmoids, .blend = blend, .swiglu = swiglu,   \
         .swiglu_gradient = swiglu_gradient, .peak = find_peak, .exp_sums = exp_sums,                                   \
         .softmax_gradient = softmax_gradient, .softmax_step = softmax_step, .softmax_backward = softmax_backward,      \
     }

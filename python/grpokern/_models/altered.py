@@ -25,10 +25,11 @@ from grpokern._libraries.torch import (
     unwrap,
 )
 from grpokern._libraries.transformers import is_inert_hook, is_neftune_hook
-from grpokern._models.description import Description
+from grpokern._models.description import Delta, Description
 from grpokern._models.sharding import is_sharding_hook
 
 NOISE = "model: NEFTune (neftune_noise_alpha) adds noise to its embeddings in training mode, which is not supported"
+_TAPS = 4
 _LIBRARIES = ("torch.nn.modules.", "transformers.models.", "transformers.activations")
 
 
@@ -54,6 +55,17 @@ def check_unmodified(model: Description) -> None:
             raise UnsupportedError(
                 f"model: the activation of {where} is a {kind}. Only SiLU and GELU by tanh are supported"
             )
+    for delta in model.deltas:
+        check_class(model, delta.norm.module, name("RMSNormGated"), active_module)
+        check_convolution(model, delta)
+
+
+def check_convolution(model: Description, delta: Delta) -> None:
+    """transformers reads its weight and never calls it, so an adapter on it would do nothing."""
+    check_class(model, delta.convolution, "Conv1d")
+    if delta.convolution.bias is not None or delta.convolution.kernel_size != (_TAPS,):
+        name = model.name_of(delta.convolution)
+        raise UnsupportedError(f"model: {name} must have {_TAPS} taps and no bias. Others are not supported")
 
 
 def check_class(model: Description, module: Any, expected: str, inside: Any = unwrap) -> None:

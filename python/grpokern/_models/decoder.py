@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import nn
 
+import _grpokern
 from _grpokern import UnsupportedError
 from grpokern._libraries.peft import base_model
 from grpokern._libraries.torch import unwrap, unwrap_whole
 from grpokern._models.description import Description, text_config
 from grpokern._models.families import FAMILIES
+from grpokern._models.positions import table_of
 
 
 def inner_model(model: Any) -> Any:
@@ -51,3 +53,14 @@ def describe(model: Any) -> Description:
 def check_device(device: torch.device, name: str) -> None:
     if device.type not in ("cpu", "cuda"):
         raise UnsupportedError(f"model: {name} is on the {device.type} device, and only cpu and cuda are supported")
+
+
+def check_shapes(model: Description, device: torch.device) -> None:
+    """For a forecast: those that a GPU's kernels would refuse when they are launched, head sizes apart."""
+    if device.type != "cuda":
+        return
+    if sizes := {delta.head_dim for delta in model.deltas} - {_grpokern.GPU_DELTA_DIM}:
+        raise UnsupportedError(f"model: gated delta heads of size {sizes.pop()} are not supported on a GPU")
+    for table in filter(None, (table_of(model, attention) for attention in model.attentions)):
+        if (rotated := 2 * len(table.inv_freq)) % 16:
+            raise UnsupportedError(f"model: RoPE over {rotated} elements of a head is not supported on a GPU")

@@ -34,7 +34,7 @@ class Norm(NamedTuple):
 
 
 class Block(NamedTuple):
-    """residual += residual_scale * after(output(f(inputs(norm(residual))))), where f is attention or the gate."""
+    """residual += residual_scale * after(output(f(inputs(norm(residual))))), where f mixes tokens or gates."""
 
     module: Any  # that holds the projections
     norm: Norm
@@ -59,6 +59,19 @@ class Attention(NamedTuple):
     gated: bool = False  # each head of q is followed by a gate, whose sigmoid multiplies the head's output
 
 
+class Delta(NamedTuple):
+    """The gated delta rule of kernels/delta.h. Its block's inputs are q, k and v in one matrix, then z, b and a."""
+
+    block: Block
+    key_heads: int
+    value_heads: int
+    head_dim: int
+    convolution: Any  # a depthwise Conv1d with no bias
+    log_rate: str  # these two name parameters of the block's module
+    step_bias: str
+    norm: Norm  # of each head's output. Its module takes z too
+
+
 class MLP(NamedTuple):
     """activation(gate) * up. Its block's inputs are those two."""
 
@@ -68,19 +81,21 @@ class MLP(NamedTuple):
 
 class Layer(NamedTuple):
     module: Any
-    attention: Attention
+    mixer: Attention | Delta
     mlp: MLP
 
     @property
     def norms(self) -> list[Norm]:
-        mixer, mlp = self.attention.block, self.mlp.block
-        found = mixer.norm, self.attention.q_norm, self.attention.k_norm, mixer.after, mlp.norm, mlp.after
+        mixer, mlp = self.mixer, self.mlp.block
+        of_heads = (mixer.q_norm, mixer.k_norm) if isinstance(mixer, Attention) else ()
+        found = mixer.block.norm, *of_heads, mixer.block.after, mlp.norm, mlp.after
         return [norm for norm in found if norm is not None]
 
     @property
     def containers(self) -> dict[str, Any]:
         """The modules whose code this stands for, by the ends of their classes' names."""
-        return {"DecoderLayer": self.module, "Attention": self.attention.block.module, "MLP": self.mlp.block.module}
+        kind = "Attention" if isinstance(self.mixer, Attention) else "GatedDeltaNet"
+        return {"DecoderLayer": self.module, kind: self.mixer.block.module, "MLP": self.mlp.block.module}
 
 
 class Frame(NamedTuple):
@@ -123,6 +138,14 @@ class Description(NamedTuple):
     @property
     def config(self) -> Any:
         return text_config(self.decoder)
+
+    @property
+    def attentions(self) -> list[Attention]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
+
+    @property
+    def deltas(self) -> list[Delta]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Delta)]
 
     @property
     def vocab(self) -> int:

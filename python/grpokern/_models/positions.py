@@ -41,7 +41,7 @@ def for_lengths(model: Description, longest: int, shortest: int | None = None) -
             f"A sequence may have {longest}"
         )
     rope = model.frame.rope
-    for name in {layer.attention.rope_name for layer in model.layers if layer.attention.rope}:
+    for name in {attention.rope_name for attention in model.attentions if attention.rope}:
         if (kind := _type_of(rope, name)) == _TWO_TABLES and name is None:
             model = model._replace(long=_is_long(rope, shortest or 1, longest))
         elif kind not in _FIXED:

@@ -1,6 +1,7 @@
 """A layer as the training pass takes it: which modules hold its parameters, or why the pass can't stand for it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from grpokern._libraries.torch import (
 )
 from grpokern._libraries.transformers import ROTATE, offloads_checkpoints, source_of
 from grpokern._models.altered import (
+    check_convolution,
     is_gelu,
     is_library_code,
     is_silu,
@@ -28,7 +30,7 @@ from grpokern._models.altered import (
     why_it_may_interfere,
     why_it_must_run,
 )
-from grpokern._models.description import Block, Description, Layer, Norm
+from grpokern._models.description import Block, Delta, Description, Layer, Norm
 
 _TENSORS = (nn.Parameter, torch.Tensor)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -62,8 +64,8 @@ class TrainedLayer(NamedTuple):
     """It names modules and not tensors, since FSDP2 puts those in place only as the layer is called."""
 
     described: Layer
-    attention: TrainedBlock
-    mlp: TrainedBlock
+    attention: TrainedBlock | None  # or the gated delta rule runs between the layer's own projections
+    mlp: TrainedBlock | None  # or, in such a layer, its own modules run
     head_norms: Sequence[Norm]  # of q and k, or none
     gelu: bool  # or else SiLU
     checkpoints: bool
@@ -73,7 +75,27 @@ class TrainedLayer(NamedTuple):
 def trained_layers(
     wrapped: nn.Module, model: Description, device: torch.device, autocast: bool
 ) -> Iterator[TrainedLayer | Unfit]:
-    """Each is looked at only when it is asked for, so that a GPU can work on the ones before it meanwhile."""
+    """Each is looked at only when it is asked for, so that a GPU can work on the ones before it meanwhile.
+
+    But a recurrent layer's own code would carry one row's state into the next. If one is unfit, this raises at once.
+    """
+    layers = _look_at_each(wrapped, model, device, autocast)
+    if not model.deltas:
+        return layers
+    for delta in model.deltas:
+        check_convolution(model, delta)
+    found = list(layers)
+    for layer, unfit in zip(model.layers, found, strict=True):
+        if isinstance(layer.mixer, Delta) and isinstance(unfit, Unfit):
+            raise _grpokern.UnsupportedError(
+                f"model: {unfit.reason(model)}, so its recurrent layers can't take packed rows"
+            )
+    return iter(found)
+
+
+def _look_at_each(
+    wrapped: nn.Module, model: Description, device: torch.device, autocast: bool
+) -> Iterator[TrainedLayer | Unfit]:
     unfit = _why_not_around(wrapped, model) or _why_not_within(model)
     for outer, layer in zip(model.frame.layers, model.layers, strict=False):
         try:
@@ -133,36 +155,67 @@ class _Reader:
 
     def layer(self, device: torch.device) -> TrainedLayer:
         layer, name = self._layer, self._name
-        module, attention, mlp = layer
+        module, mixer, _ = layer
         if own_class(module, name("DecoderLayer")).__name__ != name("DecoderLayer") or "forward" in vars(module):
             raise Unfit(module, "{} has code of its own")
         for part in *self._wrappers, module:
             if checkpointed_module(part) is None and (text := why_it_may_interfere(part)):
                 raise Unfit(part, text)
-        for kind, container in layer.containers.items():  # the layer's other hooks will run
-            inner = container if container is module else self._inside(container, unwrap)
-            _require(is_stock(inner, name(kind)), container)
-            self._skipped += [part for part in children(inner).values() if part is not None]
-        gelu = not is_silu(mlp.activation)
-        if gelu and not is_gelu(mlp.activation):
+        _require(is_stock(module, name("DecoderLayer")), module)  # its other hooks will run
+        switched_on = module.gradient_checkpointing and module.training
+        offloads = switched_on and offloads_checkpoints(module)
+        attention, mlp, head_norms = None, None, []
+        if isinstance(mixer, Delta):
+            self._check_delta(mixer)
+            with suppress(Unfit):
+                mlp = self._mlp(device)
+        else:
+            self._skip(module)
+            self._skip(self._container(mixer.block.module, "Attention"))
+            attention = self._block(mixer.block)
+            head_norms = [self._norm(norm) for norm in (mixer.q_norm, mixer.k_norm) if norm is not None]
+            mlp = self._mlp(device)
+            if len(head_norms) == 1 or len({norm.eps for norm in head_norms}) > 1:
+                raise Unfit(mixer.block.module, "the norms of q and k in {} differ")
+        gelu = not is_silu(layer.mlp.activation)
+        return TrainedLayer(layer, attention, mlp, head_norms, gelu, switched_on or self._in_checkpoint, offloads)
+
+    def _check_delta(self, delta: Delta) -> None:
+        """Its projections and its norm are called, so only the rest must be plain."""
+        module = delta.block.module
+        _require(is_stock(module, self._name("GatedDeltaNet")), module)
+        self._skipped += module, delta.convolution
+        self._check_skipped()
+        self._skipped += self._layer.mlp.block.module, self._layer.mlp.block.norm.module
+
+    def _mlp(self, device: torch.device) -> TrainedBlock:
+        """It comes last, and makes the checks of all that has been read."""
+        mlp = self._layer.mlp
+        self._skip(self._container(mlp.block.module, "MLP"))
+        if not is_silu(mlp.activation) and not is_gelu(mlp.activation):
             raise Unfit(mlp.block.module, "the activation of {} is neither SiLU nor GELU by tanh")
         if isinstance(mlp.activation, nn.Module):
             self._inside(mlp.activation, unwrap)
-        blocks = self._block(attention.block), self._block(mlp.block)
-        head_norms = [self._norm(norm) for norm in (attention.q_norm, attention.k_norm) if norm is not None]
+        block = self._block(mlp.block)
+        self._check_skipped()
+        if device.type == "cuda" and self._sizes % _grpokern.WIDTH_STEP:
+            raise Unfit(self._layer.module, f"{{}} has a width that is no multiple of {_grpokern.WIDTH_STEP}")
+        if device.type == "cuda" and len(member(block.norm.module, "weight")) > _grpokern.MAX_WIDTH:
+            raise Unfit(self._layer.module, f"the hidden size is over {_grpokern.MAX_WIDTH}")
+        return block
+
+    def _container(self, module: Any, kind: str) -> Any:
+        inner = self._inside(module, unwrap)
+        _require(is_stock(inner, self._name(kind)), module)
+        return inner
+
+    def _skip(self, parent: nn.Module) -> None:
+        self._skipped += [part for part in children(parent).values() if part is not None]
+
+    def _check_skipped(self) -> None:
         for part in not_bare(self._skipped, FUNCTIONS):
             if text := why_it_must_run(part):
                 raise Unfit(part, text)
-
-        if len(head_norms) == 1 or len({norm.eps for norm in head_norms}) > 1:
-            raise Unfit(attention.block.module, "the norms of q and k in {} differ")
-        if device.type == "cuda" and self._sizes % _grpokern.WIDTH_STEP:
-            raise Unfit(module, f"{{}} has a width that is no multiple of {_grpokern.WIDTH_STEP}")
-        if device.type == "cuda" and len(member(blocks[0].norm.module, "weight")) > _grpokern.MAX_WIDTH:
-            raise Unfit(module, f"the hidden size is over {_grpokern.MAX_WIDTH}")
-        switched_on = module.gradient_checkpointing and module.training
-        offloads = switched_on and offloads_checkpoints(module)
-        return TrainedLayer(layer, *blocks, head_norms, gelu, switched_on or self._in_checkpoint, offloads)
 
     def _inside(self, module: Any, look: Callable[[Any], Any]) -> Any:
         _require(isinstance(module, nn.Module), module)

@@ -8,7 +8,7 @@ from torch import nn
 
 from grpokern._libraries.transformers import offloads_checkpoints
 from grpokern._models.decoder import describe
-from grpokern._models.description import Layer
+from grpokern._models.description import Delta, Layer
 
 _HEAD_BYTES = 512 << 20  # a chunk of logits
 
@@ -59,6 +59,10 @@ def pass_bytes(model: Any) -> tuple[int, int]:
 
 def _saved_bytes(layer: Layer, width: int) -> int:
     """For a token: two fp32 residuals; q, k, v, attention's output and any normed q and k; the MLP's three."""
-    q, k, _ = layer.attention.block.inputs
-    heads = (6 if layer.attention.q_norm else 4) * (q.outputs + k.outputs)
-    return 8 * width + heads + 6 * layer.mlp.block.inputs[0].outputs
+    mixer = layer.mixer
+    if isinstance(mixer, Delta):  # autograd's, at the most: with the plain rule
+        heads = 16 * mixer.block.inputs[0].outputs + 80 * mixer.block.inputs[1].outputs
+    else:
+        heads = (6 if mixer.q_norm else 4) * (mixer.block.inputs[0].outputs + mixer.block.inputs[1].outputs)
+    branches = 2 * width * sum(block.after is not None for block in (mixer.block, layer.mlp.block))
+    return 8 * width + heads + branches + 6 * layer.mlp.block.inputs[0].outputs

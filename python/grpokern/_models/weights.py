@@ -63,10 +63,22 @@ class Attention(NamedTuple):
     gated: bool
 
 
+class Delta(NamedTuple):
+    block: Block  # b and a are one matrix
+    key_heads: int
+    value_heads: int
+    head_dim: int
+    taps: Tensor
+    log_rate: Tensor
+    step_bias: Tensor
+    norm: Norm
+
+
 class Layer(NamedTuple):
-    attention: Attention
+    mixer: Attention | Delta
     mlp: Block
     gelu: bool  # or else SiLU
+    recurrent: bool  # the mixer is a Delta
 
 
 class Weights(NamedTuple):
@@ -85,7 +97,8 @@ class Weights(NamedTuple):
 
 @torch.no_grad()
 def read_weights(model: Description, dtype: torch.dtype | None) -> Weights:
-    return _Reader(model, dtype, None).read()
+    weights = _Reader(model, dtype, None).read()
+    return weights._replace(layers=tuple(map(_with_three_matrices, weights.layers))) if model.deltas else weights
 
 
 @torch.no_grad()
@@ -121,6 +134,25 @@ def layer_dtype(model: Description) -> torch.dtype:
     return dtype
 
 
+def _with_three_matrices(layer: Layer) -> Layer:
+    """That is the most that a product takes, so the last two, which are tiny, are copied into one."""
+    block = layer.mixer.block
+    if len(block.inputs.matrices) <= 3:
+        return layer
+    *others, b, a = block.inputs.matrices
+    biases = [
+        x.weight.new_zeros(len(x.weight)) if x.bias is None else x.bias
+        for x in (b, a)
+        if b.bias is not None or a.bias is not None
+    ]
+    adapters = [x.adapter for x in (b, a) if x.adapter is not None]
+    joined = Matrix(
+        torch.cat([b.weight, a.weight]), *(torch.cat(parts) if parts else None for parts in (biases, adapters))
+    )
+    block = block._replace(inputs=block.inputs._replace(matrices=(*others, joined)))
+    return layer._replace(mixer=layer.mixer._replace(block=block))
+
+
 def _compute_dtype(weight: Tensor, device: torch.device, asked: torch.dtype | None) -> torch.dtype:
     choices = _COMPUTE_DTYPES[device.type]
     if asked is None:
@@ -141,7 +173,7 @@ class _Reader:
         self.model, self.embedding = model, active_module(model.frame.embedding).weight
         device = destination or self.embedding.device
         check_device(device, "its embedding")
-        first = model.layers[0].attention.block.inputs[0].module
+        first = model.layers[0].mixer.block.inputs[0].module
         self.dtype = _compute_dtype(getattr(first, "weight", self.embedding), device, dtype)
         self.device = None if destination else device
         # By identity, so that a tied head is staged once.
@@ -150,9 +182,8 @@ class _Reader:
 
     def read(self) -> Weights:
         frame, layers = self.model.frame, self.model.layers
-        mixers = self.blocks([layer.attention.block for layer in layers])
+        mixers = self.blocks([layer.mixer.block for layer in layers])
         mlps = self.blocks([layer.mlp.block for layer in layers])
-        attentions = (self.attention(layer.attention, block) for layer, block in zip(layers, mixers, strict=True))
         if rounds_output(frame.embedding):
             embedding = self.tensor(self.embedding, frame.embedding, self.dtype)
         else:
@@ -160,7 +191,7 @@ class _Reader:
         weights = Weights(
             embedding=embedding,
             embedding_scale=self.number(scale) if isinstance(scale := frame.embedding_scale, Tensor) else scale,
-            layers=tuple(map(Layer, attentions, mlps, (is_gelu(layer.mlp.activation) for layer in layers))),
+            layers=tuple(map(self.layer, layers, mixers, mlps)),
             final_norm=self.norm(frame.final_norm),
             head=self.projections([(frame.head,)])[0],
             logit_scale=frame.logit_scale,
@@ -174,6 +205,22 @@ class _Reader:
 
     def table(self, inv_freq: Tensor) -> Tensor:
         return inv_freq.to(self.device, torch.float32)
+
+    def layer(self, layer: description.Layer, block: Block, mlp: Block) -> Layer:
+        mixer = (
+            self.delta(layer.mixer, block)
+            if isinstance(layer.mixer, description.Delta)
+            else self.attention(layer.mixer, block)
+        )
+        return Layer(mixer, mlp, is_gelu(layer.mlp.activation), isinstance(mixer, Delta))
+
+    def delta(self, delta: description.Delta, block: Block) -> Delta:
+        module = delta.block.module
+        log_rate, step_bias = (self.values(member(module, name), module) for name in (delta.log_rate, delta.step_bias))
+        taps = self.values(member(delta.convolution, "weight"), delta.convolution)
+        return Delta(
+            block, delta.key_heads, delta.value_heads, delta.head_dim, taps, log_rate, step_bias, self.norm(delta.norm)
+        )
 
     def rotation(self, attention: description.Attention) -> tuple[Tensor | None, float]:
         if (key := (attention.rope, attention.rope_name)) not in self.rotations:

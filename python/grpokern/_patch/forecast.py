@@ -13,7 +13,7 @@ from transformers import GenerationConfig
 
 from _grpokern import UnsupportedError
 from grpokern._models.altered import NOISE
-from grpokern._models.decoder import check_device, describe
+from grpokern._models.decoder import check_device, check_shapes, describe
 from grpokern._models.description import Description
 from grpokern._models.positions import for_lengths
 from grpokern._models.sharding import sharded_units
@@ -21,6 +21,7 @@ from grpokern._models.trained import Unfit, trained_layers
 from grpokern._models.weights import layer_dtype, survey_weights
 from grpokern._patch.generate import check_generation
 from grpokern._score.attention import attention_sources
+from grpokern._score.delta import why_plain
 from grpokern._score.score import check_model, check_temperature
 from grpokern.ops._dualkv import Layout, dualkv_attention
 
@@ -36,7 +37,9 @@ def why_no_engine(
         sharded_units(model)
         for_lengths(described, check_generation(described.decoder, config))
         weights = survey_weights(described, destination)
-        _check_attention(described, destination or described.decoder.device, weights.dtype)
+        device = destination or described.decoder.device
+        _check_attention(described, device, weights.dtype)
+        check_shapes(described, device)
     except UnsupportedError as error:
         return str(error)
     return None
@@ -69,6 +72,7 @@ def why_no_scores(trainer: Any) -> str | None:
             device = _destination(trainer) or described.decoder.device
             check_device(device, "it")
             _check_attention(described, device, autocast or layer_dtype(described))
+            trained_layers(model, described, device, autocast is not None)  # it may refuse recurrent layers
     except UnsupportedError as error:
         return str(error)
     return None
@@ -83,10 +87,12 @@ def how_layers_run(trainer: Any) -> str:
     )
     layers = list(trained_layers(trainer.model, described, device, autocast))
     unfit = [layer for layer in layers if isinstance(layer, Unfit)]
+    plain = why_plain(device) if described.deltas and device.type == "cuda" else None
+    rule = f". The gated delta rule runs in plain torch, which is slower, since {plain}" if plain else ""
     if not unfit:
-        return "layers run on the training pass"
+        return "layers run on the training pass" + rule
     which = "layers" if len(unfit) == len(layers) else f"{len(unfit)} of {len(layers)} layers"
-    return f"{which} run on the model's own modules, since {unfit[0].reason(described)}"
+    return f"{which} run on the model's own modules, since {unfit[0].reason(described)}{rule}"
 
 
 def _why_hooked_later(trainer: Any) -> str | None:
@@ -106,7 +112,7 @@ def _destination(trainer: Any) -> torch.device | None:
 def _check_attention(model: Description, device: torch.device, dtype: torch.dtype) -> None:
     """On one token. The back end alone knows its devices, dtypes and head sizes, which are the same for a rollout."""
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        for head_dim in {layer.attention.head_dim for layer in model.layers}:
+        for head_dim in {attention.head_dim for attention in model.attentions}:
             x = torch.zeros(1, 1, head_dim, dtype=dtype, device=device)
             dualkv_attention(x, x, x, Layout([1], [-1]))
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from _grpokern import SUM_TILE
-from grpokern._models.weights import Attention, Projection, Weights
+from grpokern._models.weights import Attention, Delta, Projection, Weights
 
 _FP32 = 4
 
@@ -25,7 +25,7 @@ class Cost:
 
 class _Keys(NamedTuple):
     cached: float
-    read_again: int
+    read_again: float
     attended: float  # summed over the rows
 
 
@@ -58,12 +58,16 @@ def step_costs(
     costs["norm"] = Cost(norms * gain, norms * (residual + hidden), norms * 4 * rows * width)
     fused = max(0, len(weights.layers) - norms / 2)
     costs["o"] = costs["down"] = Cost(fused * gain, fused * hidden)
-    for attention, mlp, _ in weights.layers:
-        costs["qkv"] += _product(attention.block.inputs, rows, size)
-        costs["attention"] += _attention(attention, keys, rows, size)
-        costs["o"] += _product(attention.block.output, rows, 2 * _FP32)  # it reads and writes the residual
+    for mixer, mlp, *_ in weights.layers:
+        costs["qkv"] += _product(mixer.block.inputs, rows, size)
+        if isinstance(mixer, Delta):
+            costs["delta"] += _delta(mixer, rows, size)
+        else:
+            costs["attention"] += _attention(mixer, _within(keys, mixer.window, prompt_lengths, n, own), rows, size)
+        # It reads and writes the residual, unless a norm follows.
+        costs["o"] += _product(mixer.block.output, rows, size if mixer.block.after else 2 * _FP32)
         costs["gate_up"] += _product(mlp.inputs, rows, size / 2)  # SwiGLU halves the output
-        costs["down"] += _product(mlp.output, rows, 2 * _FP32)
+        costs["down"] += _product(mlp.output, rows, size if mlp.after else 2 * _FP32)
     sums = 2 * -(-vocab // SUM_TILE) * head_sums
     read = sums + SUM_TILE if head_sums else vocab
     costs["head"] = _product(weights.head, rows, _FP32) + Cost(extra=rows * sums * _FP32)
@@ -84,6 +88,24 @@ def _product(projection: Projection, rows: int, output_size: float) -> Cost:
     if lowering is not None:
         extra += (inputs + 2 * len(lowering)) * size
     return Cost(multiplied + _bytes(*(m.bias for m in matrices)), rows * extra, 2 * rows * multiplied / size)
+
+
+def _delta(delta: Delta, rows: int, size: int) -> Cost:
+    """Any engine must read and write the state."""
+    state = rows * delta.value_heads * delta.head_dim**2
+    past = rows * delta.value_heads * 3 * (delta.taps.shape[-1] - 1) * delta.head_dim
+    activations = rows * (len(delta.taps) + 2 * delta.value_heads * delta.head_dim)
+    return Cost(2 * state * _FP32 + _bytes(delta.taps), 2 * past * _FP32 + activations * size, 7 * state)
+
+
+def _within(keys: _Keys, window: int, prompt_lengths: Sequence[int], n: int, own: float) -> _Keys:
+    """Those that a window leaves, if prompts lose alike wherever they are shared."""
+    if not window:
+        return keys
+    rows, seen = len(prompt_lengths) * n, min(own, window)
+    shared = sum(min(length - 1, window - seen) for length in prompt_lengths)
+    share = shared / max(1, sum(length - 1 for length in prompt_lengths))
+    return _Keys(share * (keys.cached - rows * own) + rows * seen, share * keys.read_again, n * shared + rows * seen)
 
 
 def _attention(attention: Attention, keys: _Keys, rows: int, size: int) -> Cost:

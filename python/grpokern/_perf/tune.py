@@ -91,13 +91,14 @@ def random_weights(config: Any, dtype: torch.dtype, device: torch.device) -> tup
 
 def tune_rows(weights: Weights, layers: int, rows: int) -> Result:
     """The layers are timed with a short head, and the head after one layer, so that neither hides the other."""
-    layer, short = weights.layers[0], weights.embedding[:_SHORT_VOCABULARY]
+    layer, short = next(layer for layer in weights.layers if not layer.recurrent), weights.embedding[:_SHORT_VOCABULARY]
     body = [
         Product("gate_up", layer.mlp.inputs, SWIGLU, rows),
         Product("down", layer.mlp.output, CONCAT if layer.mlp.after else RESIDUAL, rows),
-        Product("qkv", layer.attention.block.inputs, CONCAT, rows),
-        Product("o", layer.attention.block.output, CONCAT if layer.attention.block.after else RESIDUAL, rows),
     ]
+    for recurrent, block in {layer.recurrent: layer.mixer.block for layer in weights.layers}.items():
+        body.append(Product("delta in" if recurrent else "qkv", block.inputs, CONCAT, rows))
+        body.append(Product("delta out" if recurrent else "o", block.output, CONCAT if block.after else RESIDUAL, rows))
     head = Product("head", weights.head, LOGITS, min(rows, _grpokern.HEAD_ROWS))
     headless = weights._replace(embedding=short, head=Projection((Matrix(short, None, None),), None))
     winners = _search(body, headless, rows) | _search([head], weights._replace(layers=(layer,)), rows)

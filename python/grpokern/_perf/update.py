@@ -134,11 +134,18 @@ class UpdateProfiler:
 
     def _costs(self, packs: list[Packed]) -> dict[str, Cost]:
         model = self._model
-        q_width = sum(layer.attention.block.inputs[0].outputs for layer in model.layers) / len(model.layers)
-        seen = [int((packed.positions + 1).sum()) for packed in packs]  # a token sees its row up to itself
+        # Of a layer on average: its queries' width times the keys that they see, which are a row's up to each token.
+        seen = [
+            sum(
+                (a.block.inputs[0].outputs >> a.gated) * int((packed.positions + 1).clip(None, a.window).sum())
+                for a in model.attentions
+            )
+            / len(model.attentions)
+            for packed in packs
+        ]
         costs: dict[str, Cost] = defaultdict(Cost)
         for op, cost, number in self._begun:
-            costs[op] += cost + Cost(flops=_ATTENTION_FLOPS.get(op, 0) * q_width * seen[number])
+            costs[op] += cost + Cost(flops=_ATTENTION_FLOPS.get(op, 0) * seen[number])
 
         # Forward finds a frozen head's gradient at once. A trained head's backward computes the logits again.
         trained = any(parameter.requires_grad for parameter in model.frame.head.module.parameters())

@@ -56,7 +56,7 @@ class _Router(AttentionInterface):
 def attention_sources(model: Description) -> list[dict[str, Any]]:
     """The globals in which the layers look up their attention function."""
     sources = []
-    for kind in {type(unwrap(layer.attention.block.module)) for layer in model.layers}:
+    for kind in {type(unwrap(attention.block.module)) for attention in model.attentions}:
         sources.append(source_of(kind))
         if not isinstance(sources[-1].get(REGISTRY), AttentionInterface):
             raise UnsupportedError(f"model: {kind.__name__} does not use transformers' AttentionInterface")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -10,10 +11,12 @@ from torch import Tensor
 import _grpokern
 from grpokern._base.device import queue_of
 from grpokern._libraries.torch import backward_keeps_graph, member, versions
-from grpokern._models.description import Attention, Description
+from grpokern._models.description import Attention, Delta, Description
 from grpokern._models.positions import table_of
 from grpokern._models.trained import TrainedLayer
 from grpokern._score.attention import Layouts, check_dtype
+from grpokern._score.delta import Levels
+from grpokern._score.delta.block import add_block, mix
 from grpokern._score.parameters import Parameters, empty_gradients, readable
 from grpokern._score.parking import Parking
 from grpokern.ops._dualkv import Layout, plan_for
@@ -33,47 +36,67 @@ def observed(observer: Observer) -> Iterator[None]:
 
 
 class _Attention:
-    """DualKV's plans for one shape of heads, sooner than the layout would find them."""
+    """DualKV's plans for one shape of heads, sooner than the layout would find them. With no layout there are none."""
 
     def __init__(
-        self, layout: Layout, positions: Tensor, dtype: torch.dtype, q_heads: int, kv_heads: int, size: int
+        self, layout: Layout | None, positions: Tensor, dtype: torch.dtype, q_heads: int, kv_heads: int, size: int
     ) -> None:
         self.head = positions.new_empty(size, dtype=dtype)
         q, k = (self.head.expand(len(positions), heads, size) for heads in (q_heads, kv_heads))
-        self._shapes = layout, q, k
+        self._layout, self._shapes = layout, (q, k)
         self._plans: dict[tuple[object, ...], _grpokern.DualKVPlan] = {}
 
-    def plan(self, backward: bool, queue: tuple[int, int]) -> _grpokern.DualKVPlan:
+    def plan(self, backward: bool, queue: tuple[int, int]) -> _grpokern.DualKVPlan | None:
+        if self._layout is None:
+            return None
         use = backward, backward and torch.are_deterministic_algorithms_enabled(), queue
         if use not in self._plans:
-            self._plans[use] = plan_for(*self._shapes, *use)
+            self._plans[use] = plan_for(self._layout, *self._shapes, *use)
         return self._plans[use]
+
+
+class Batch(NamedTuple):
+    """The packed rows, as each kind of mixer takes them."""
+
+    layouts: Layouts
+    levels: Levels | None
+    positions: Tensor
 
 
 class Pass:
     """What the layers of one `score` call share."""
 
-    def __init__(self, model: Description, layouts: Layouts, positions: Tensor) -> None:
-        self._model, self._layouts = model, layouts
-        self.positions, self.device = readable(positions), positions.device
+    def __init__(self, model: Description, batch: Batch) -> None:
+        self._model, self._batch = model, batch
+        self.positions, self.device = readable(batch.positions), batch.positions.device
         self.parking = Parking(self.device)
         self._tables: dict[str | None, tuple[Tensor, float]] = {}
         self._seed: Tensor | None = None
         self._attentions: dict[tuple[object, ...], _Attention] = {}
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def run(self, layer: TrainedLayer, index: int, hidden: Tensor) -> Tensor:
-        """Returns fp32. Like a rollout, it never rounds the residual or what is added to it."""
-        kind, dtype = self.device.type, member(layer.attention.output[0], "weight").dtype
+    def run(self, layer: TrainedLayer, index: int, hidden: Tensor, own_dtype: torch.dtype) -> Tensor:
+        """Returns fp32. Like a rollout, it never rounds the residual. The model's own modules get it in `own_dtype`."""
+        mixer, mlp = layer.described.mixer, layer.described.mlp.block
+        if isinstance(mixer, Delta):
+            assert self._batch.levels
+            hidden = add_block(
+                hidden, mixer.block, partial(mix, mixer, self._batch.levels), own_dtype, layer.checkpoints
+            )
+        if layer.mlp is None:
+            return add_block(hidden, mlp, mlp.module, own_dtype, layer.checkpoints)
+
+        kind, dtype = self.device.type, member((layer.attention or layer.mlp).output[0], "weight").dtype
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else dtype
         check_dtype(self.device, dtype)
-        attention = layer.described.attention
-        parameters = Parameters(layer, index, dtype, self._rotation(attention))
+        parameters = Parameters(
+            layer, index, dtype, self._rotation(mixer) if isinstance(mixer, Attention) else (None, 1.0)
+        )
         if parameters.has_dropout and self._seed is None:
             self._seed = torch.randint(1 << 62, (1,), device=self.device)
-        if (key := (dtype, parameters.heads, attention.window)) not in self._attentions:
-            layout = self._layouts[attention.window]
-            self._attentions[key] = _Attention(layout, self.positions, dtype, *parameters.heads)
+        layout = self._batch.layouts[mixer.window] if isinstance(mixer, Attention) else None
+        if (key := (dtype, parameters.heads, layout)) not in self._attentions:
+            self._attentions[key] = _Attention(layout, self.positions, dtype, *parameters.heads or (1, 1, 1))
         call = _Call(self, parameters.description, self._attentions[key], self._seed)
         residual, tensors = readable(hidden.float()), parameters.tensors
         if not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in (residual, *tensors)):

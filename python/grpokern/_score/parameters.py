@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from grpokern._libraries.torch import member
-from grpokern._models.description import Norm
+from grpokern._models.description import Attention, Norm
 from grpokern._models.trained import Matrix, TrainedBlock, TrainedLayer
 
 _ALIGNMENT = 16  # bytes
@@ -29,15 +29,20 @@ class Parameters:
         self.siblings: list[list[int]] = []  # the places of weights that share an input
         self.has_dropout = False
         self._dtypes = dtype, torch.float32
-        attention = self._attention(layer, rope)
+        self.heads: tuple[int, int, int] | None = None
+        attention = self._attention(layer, layer.attention, rope) if layer.attention else None
+        assert layer.mlp
         # Frozen weights mean that memory is short. But a narrow model's product can't hide writing it again.
         down = member(layer.mlp.output[0], "weight")
         keeps_mixed = down.requires_grad or down.shape[0] < _NARROW
         self.description = index, attention, self._block(layer.mlp), layer.gelu, keeps_mixed
 
-    def _attention(self, layer: TrainedLayer, rope: tuple[Tensor | None, float]) -> tuple[Any, ...]:
-        described, block = layer.described.attention, self._block(layer.attention)
-        q_width = member(layer.attention.output[0], "weight").shape[1]
+    def _attention(
+        self, layer: TrainedLayer, trained: TrainedBlock, rope: tuple[Tensor | None, float]
+    ) -> tuple[Any, ...]:
+        described, block = layer.described.mixer, self._block(trained)
+        assert isinstance(described, Attention)
+        q_width = member(trained.output[0], "weight").shape[1]
         kv_width = (sum(self.tensors[place].shape[0] for place in self.siblings[0]) - (q_width << described.gated)) // 2
         self.heads = q_width // described.head_dim, kv_width // described.head_dim, described.head_dim
         norms = map(self._norm, layer.head_norms or (None, None))

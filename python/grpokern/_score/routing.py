@@ -22,29 +22,28 @@ from grpokern._libraries.torch import (
 from grpokern._libraries.transformers import CHECKPOINT_FUNCTION
 from grpokern._models.description import Description
 from grpokern._models.trained import TrainedLayer, Unfit, trained_layers
-from grpokern._score.attention import Layouts, route_attention
-from grpokern._score.layer import Pass
+from grpokern._score.attention import route_attention
+from grpokern._score.layer import Batch, Pass
 from grpokern._score.shadows import Shadow
 
 _KEYWORD = "grpokern_pass"
 
 
-def route(
-    model: nn.Module, described: Description, layouts: Layouts, positions: Tensor, shadow: Shadow
-) -> dict[str, Any]:
+def route(model: nn.Module, described: Description, batch: Batch, shadow: Shadow) -> dict[str, Any]:
     """The keywords for the call."""
+    device = batch.positions.device
     # A 4D mask is passed on as it is, so no [T, T] mask is built. This one fits no attention scores: a layer that
     # missed the layout fails, where it would otherwise let completions see each other.
-    mask = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=positions.device)
-    keywords: dict[str, Any] = {"attention_mask": mask, "grpokern_layouts": layouts}
+    mask = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=device)
+    keywords: dict[str, Any] = {"attention_mask": mask, "grpokern_layouts": batch.layouts}
     _ready_modules([described.frame.final_norm.module])
-    choices = trained_layers(model, described, positions.device, torch.is_autocast_enabled(positions.device.type))
+    choices = trained_layers(model, described, device, torch.is_autocast_enabled(device.type))
     layers = _Layers(described, choices, shadow)
     if not layers.take_next():
         return keywords
     for module in _around_layers(model, described):
         _run_eagerly(module, shadow)
-    return keywords | {_KEYWORD: Pass(described, layouts, positions)}
+    return keywords | {_KEYWORD: Pass(described, batch)}
 
 
 def _ready_modules(modules: list[nn.Module]) -> None:
@@ -72,6 +71,8 @@ class _Layers:
         """Up to the next that the pass runs, if there is one."""
         for index, (outer, layer) in self._left:
             if isinstance(layer, TrainedLayer):
+                if layer.attention is None:
+                    _ready_modules([outer])
                 _take_over(outer, layer.described.module, partial(self._run, layer, index), self._shadow)
                 return True
             if not self._on_modules:
@@ -82,7 +83,7 @@ class _Layers:
 
     def _run(self, layer: TrainedLayer, index: int, hidden_states: Tensor, *_: Any, **kwargs: Any) -> Tensor:
         self._dtype = self._dtype or hidden_states.dtype
-        out: Tensor = kwargs[_KEYWORD].run(layer, index, hidden_states)
+        out: Tensor = kwargs[_KEYWORD].run(layer, index, hidden_states, self._dtype)
         self.take_next()
         return out.to(self._dtype) if index + 1 in self._on_modules else out
 

@@ -18,7 +18,9 @@ from grpokern._models.description import Description
 from grpokern._models.positions import for_lengths
 from grpokern._models.sharding import is_sharded
 from grpokern._score.candidates import read_candidates
+from grpokern._score.delta import Levels
 from grpokern._score.head import Others
+from grpokern._score.layer import Batch
 from grpokern._score.packing import pack, read_rows
 from grpokern._score.result import Scores
 from grpokern._score.routing import route
@@ -39,8 +41,7 @@ def check_model(model: Description, *, training: bool = False) -> None:
 
     With `training`, it is judged as it will be after `train()`.
     """
-    attentions = (layer.attention for layer in model.layers)
-    if any(attention.dropout and (training or attention.block.module.training) for attention in attentions):
+    if any(attention.dropout and (training or attention.block.module.training) for attention in model.attentions):
         raise UnsupportedError("model: attention dropout is not supported. Call model.eval(), or set it to 0")
     check_noiseless(model.frame.embedding)
     for config in getattr(model.decoder, "peft_config", {}).values():
@@ -94,11 +95,12 @@ def score(
     # Copies, since a compiled layer would guard on a view's place in its base.
     parts: Any = torch.split_with_sizes_copy(joined, [len(x) for x in arrays])  # type: ignore[func-returns-value]
     tokens, positions, predictors, targets, picks, places = parts
-    windows = {layer.attention.window for layer in described.layers}
+    windows = {attention.window for attention in described.attentions}
     layouts = {window: Layout(packed.lengths, packed.parents, window=window) for window in windows}
+    levels = Levels(packed.lengths, packed.parents, decoder.device) if described.deltas else None
     sharded = is_sharded(model)
     with shadows() as shadow, scoring_head(described, targets, others, temperature, entropy, shadow) as answers:
-        keywords = route(model, described, layouts, positions, shadow)
+        keywords = route(model, described, Batch(layouts, levels, positions), shadow)
         results = model(
             input_ids=tokens[None],
             position_ids=positions[None],

@@ -1,0 +1,245 @@
+#include "forward.h"
+
+#include <string.h>
+
+enum {
+    /* A pass starts out rounding as the trainer's does: its first products sum in order, and its first norms run whole.
+     * After that the two have drifted apart by more than a rounding, and rounding less keeps their log-probs closer. */
+    ORDERED_NORMS = 3,
+    WHOLE_NORMS = 5,
+};
+
+static gk_workspace lay_out(const gk_context *ctx, const gk_model *m, int32_t tokens, int32_t lent, bool decode) {
+    size_t element = gk_dtype_size(m->dtype), rows = (size_t)tokens;
+    int64_t block = gk_min(tokens, ctx->backend->block_rows), head_rows = decode ? gk_min(tokens, GK_HEAD_ROWS) : 0;
+    int64_t widest = gk_max(gk_max(m->width, m->max_mlp_width), m->max_mixed);
+    gk_workspace w = {0};
+    w.residual = gk_carve(&w.bytes, rows * (size_t)m->width * sizeof(float));
+    w.hidden = gk_carve(&w.bytes, rows * (size_t)m->width * element);
+    w.squares = gk_carve(&w.bytes, decode ? rows * (size_t)(m->width / GK_NARROWEST_TILE + 4) * sizeof(float) : 0);
+    w.linear = gk_carve(&w.bytes, ctx->backend->linear_scratch(block, widest + m->max_rank, m->max_mlp_width));
+    w.low = gk_carve(&w.bytes, (size_t)(block * m->max_rank) * element);
+
+    size_t attention_end = w.bytes, mlp_end = w.bytes, head_end = w.bytes;
+    w.lent = gk_carve(&attention_end, (rows + (size_t)lent) * (size_t)m->max_mixer_width * element);
+    w.qkv = w.lent + (size_t)lent * (size_t)m->max_mixer_width * element;
+    w.attended = gk_carve(&attention_end, rows * (size_t)m->max_mixed * element);
+    w.mlp = gk_carve(&mlp_end, (size_t)(block * m->max_mlp_width) * element);
+    w.logits = gk_carve(&head_end, (size_t)(head_rows * m->vocab) * sizeof(float));
+    w.tile_sums = gk_carve(&head_end, (size_t)(head_rows * gk_ceil_div(m->vocab, GK_SUM_TILE)) * sizeof(gk_tile_sum));
+    w.sampler = gk_carve(&head_end, decode ? ctx->backend->sample_scratch(head_rows, m->vocab) : 0);
+    w.bytes = (size_t)gk_max((int64_t)attention_end, gk_max((int64_t)mlp_end, (int64_t)head_end));
+    return w;
+}
+
+size_t gk_workspace_bytes(const gk_context *ctx, const gk_model *m, int32_t tokens, int32_t lent, bool decode) {
+    return lay_out(ctx, m, tokens, lent, decode).bytes;
+}
+
+void gk_announce_op(const gk_forward *f, const char *op) {
+    if (f->decode && f->ctx->observe)
+        f->ctx->observe(f->ctx->user, &(gk_event){.op = op, .prompt_keys = f->pass->prompt_keys});
+}
+
+static int32_t block_at(const gk_forward *f, int32_t row) {
+    return (int32_t)gk_min(f->ctx->backend->block_rows, f->pass->tokens - row);
+}
+
+static const gk_tiling *look_up(const gk_tuned *table, int32_t count, const gk_tuned *shape) {
+    for (int32_t i = 0; i < count; i++) {
+        if (memcmp(&table[i], shape, offsetof(gk_tuned, tiling)) == 0) return &table[i].tiling;
+    }
+    return NULL;
+}
+
+/* A product in order is remembered apart from its like, and is never tuned. */
+static gk_tiling tiling_for(gk_forward *f, const gk_linear_params *p) {
+    const gk_backend *backend = f->ctx->backend;
+    gk_tuned entry = {.kind = p->in_order ? ~(int32_t)p->kind : (int32_t)p->kind,
+                      .rows = p->rows,
+                      .k = p->k,
+                      .n = gk_output_width(p)};
+    if (!backend->default_tiling) return entry.tiling;
+    const gk_tiling *known = look_up(f->model->tuned, f->decode ? f->model->tuned_count : 0, &entry);
+    if (!known) known = look_up(f->chosen, f->chosen_count, &entry);
+    if (known && backend->can_tile(f->ctx, p, known)) return *known;
+    entry.tiling = backend->default_tiling(f->ctx, p);
+    if (f->chosen_count < GK_REMEMBERED) f->chosen[f->chosen_count++] = entry;
+    return entry.tiling;
+}
+
+/* All but the tensors `out` and `x`, for at most block_rows rows. */
+static gk_linear_params product_of(gk_forward *f, const gk_projection *projection, int32_t rows, gk_linear_kind kind) {
+    gk_linear_params p = {.low = f->pass->workspace + f->at.low,
+                          .scratch = f->pass->workspace + f->at.linear,
+                          .count = projection->count,
+                          .rows = rows,
+                          .k = projection->k,
+                          .rank = projection->lowering.n,
+                          .kind = kind,
+                          .dtype = f->model->dtype,
+                          .in_order =
+                              f->norms <= ORDERED_NORMS && (kind == GK_LINEAR_CONCAT || kind == GK_LINEAR_RESIDUAL),
+                          .fusion = {.x_squares = f->squares, .eps = f->eps}};
+    memcpy(p.matrices, projection->matrices, sizeof p.matrices);
+    p.tiling = tiling_for(f, &p);
+    return p;
+}
+
+static bool is_fused(gk_linear_params p) { return p.tiling.route == GK_ROUTE_FUSED; }
+
+static gk_status multiply(gk_forward *f, void *out, const gk_projection *projection, const void *x,
+                          gk_linear_params p) {
+    if (p.rank > 0) {
+        const gk_projection lowering = {.matrices = {projection->lowering}, .count = 1, .k = p.k};
+        gk_linear_params first = product_of(f, &lowering, p.rows, GK_LINEAR_CONCAT);
+        first.out = f->pass->workspace + f->at.low, first.x = x;
+        first.fusion = (gk_fusion){0}; /* the second product divides both of its terms */
+        GK_TRY(f->ctx->backend->linear(f->ctx, &first));
+    }
+    p.out = out, p.x = x;
+    return f->ctx->backend->linear(f->ctx, &p);
+}
+
+/* A norm, the product that takes its output, and the unit of the residual from there on. */
+typedef struct {
+    gk_norm norm;
+    const gk_projection *projection;
+    gk_linear_kind kind;
+    float unit;
+} consumer;
+
+static consumer start_of(const gk_block *block, gk_linear_kind kind) {
+    return (consumer){block->norm, &block->in, kind, block->residual_scale};
+}
+
+static float eps_of(consumer next) { return next.norm.eps / (next.unit * next.unit); }
+
+/* Norms the residual into `hidden`. With no block that has just `ended`, it starts the residual from the embedding. */
+static gk_status norm(gk_forward *f, const gk_block *ended, consumer next) {
+    const bool first = !ended;
+    f->norms++;
+    const float rescale = (first ? f->model->embedding_scale : f->unit) / next.unit;
+    f->unit = next.unit;
+    gk_announce_op(f, first ? "embed" : "norm");
+    const gk_norm_params p = {
+        .out = f->pass->workspace + f->at.hidden,
+        .residual = (float *)(f->pass->workspace + f->at.residual),
+        .table = f->model->embedding,
+        .tokens = first ? f->pass->inputs : NULL,
+        .token_stride = f->pass->input_stride,
+        .gain = next.norm.gain,
+        .eps = eps_of(next),
+        .rescale = rescale,
+        .rows = f->pass->tokens,
+        .width = f->model->width,
+        .dtype = f->model->dtype,
+    };
+    if (first || !ended->after.gain.data) return f->ctx->backend->norm(f->ctx, &p);
+    return f->ctx->backend->add_norm(f->ctx,
+                                     &(gk_add_norm_params){p.residual, p.out, ended->after.gain, ended->after.eps, p});
+}
+
+/* Whether the products on both sides of a norm can do its work. float16 might overflow before the division. */
+static bool can_share_norm(gk_forward *f, const gk_block *ending, consumer next) {
+    const int32_t rows = f->pass->tokens;
+    return f->decode && !ending->after.gain.data && f->norms >= WHOLE_NORMS && f->model->dtype == GK_BF16 &&
+           next.unit == f->unit &&
+           rows <= (next.kind == GK_LINEAR_LOGITS ? GK_HEAD_ROWS : f->ctx->backend->block_rows) &&
+           is_fused(product_of(f, &ending->out, rows, GK_LINEAR_RESIDUAL)) &&
+           is_fused(product_of(f, next.projection, rows, next.kind));
+}
+
+/* Rows of the product that ends a block. With `shared`, it also does the next norm, but for the division.
+ * What a norm follows goes to `hidden`, whose rows have been read by now. */
+static gk_status end_block(gk_forward *f, const gk_block *block, const void *x, int32_t row, consumer next,
+                           bool shared) {
+    const gk_projection *projection = &block->out;
+    f->squares = (gk_squares){0};
+    if (block->after.gain.data) {
+        return multiply(f, gk_row_of(f, f->at.hidden, row, f->model->width), projection, x,
+                        product_of(f, projection, block_at(f, row), GK_LINEAR_CONCAT));
+    }
+    gk_linear_params p = product_of(f, projection, block_at(f, row), GK_LINEAR_RESIDUAL);
+    if (shared) {
+        p.fusion.gained = f->pass->workspace + f->at.hidden;
+        p.fusion.gain = next.norm.gain;
+        f->eps = eps_of(next);
+        p.fusion.squares = f->squares = (gk_squares){(float *)(f->pass->workspace + f->at.squares),
+                                                     (int32_t)gk_ceil_div(f->model->width, p.tiling.columns)};
+    }
+    float *residual = (float *)(f->pass->workspace + f->at.residual);
+    return multiply(f, residual + (int64_t)row * f->model->width, projection, x, p);
+}
+
+gk_status gk_forward_begin(gk_forward *f, gk_context *ctx, const gk_model *m, const gk_pass *pass, bool decode) {
+    *f = (gk_forward){.ctx = ctx,
+                      .model = m,
+                      .pass = pass,
+                      .at = lay_out(ctx, m, pass->tokens, pass->lent, decode),
+                      .decode = decode};
+    return pass->tokens > 0 ? norm(f, NULL, start_of(&m->layers[0].mixer, GK_LINEAR_CONCAT)) : GK_OK;
+}
+
+gk_status gk_before_mixer(gk_forward *f, const gk_layer *layer) {
+    const gk_model *m = f->model;
+    const int64_t stride = gk_outputs(&layer->mixer.in);
+    gk_announce_op(f, "qkv");
+    for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row)) {
+        GK_TRY(multiply(f, gk_row_of(f, f->at.qkv, row, stride), &layer->mixer.in,
+                        gk_row_of(f, f->at.hidden, row, m->width),
+                        product_of(f, &layer->mixer.in, block_at(f, row), GK_LINEAR_CONCAT)));
+    }
+    return GK_OK;
+}
+
+gk_status gk_after_mixer(gk_forward *f, const gk_layer *layer) {
+    const gk_model *m = f->model;
+    const gk_block *mixer = &layer->mixer;
+    consumer next = start_of(&layer->mlp, GK_LINEAR_SWIGLU);
+    bool shared = can_share_norm(f, mixer, next);
+    gk_announce_op(f, "o");
+    for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row)) {
+        GK_TRY(end_block(f, mixer, gk_row_of(f, f->at.attended, row, mixer->out.k), row, next, shared));
+    }
+    if (!shared) GK_TRY(norm(f, mixer, next));
+
+    next = layer + 1 < m->layers + m->layer_count ? start_of(&layer[1].mixer, GK_LINEAR_CONCAT)
+                                                  : (consumer){m->final_norm, &m->head, GK_LINEAR_LOGITS, f->unit};
+    shared = can_share_norm(f, &layer->mlp, next);
+    for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row)) {
+        char *mlp = f->pass->workspace + f->at.mlp;
+        gk_announce_op(f, "gate_up");
+        gk_linear_params gated = product_of(f, &layer->mlp.in, block_at(f, row), GK_LINEAR_SWIGLU);
+        gated.activation = layer->activation;
+        GK_TRY(multiply(f, mlp, &layer->mlp.in, gk_row_of(f, f->at.hidden, row, m->width), gated));
+        gk_announce_op(f, "down");
+        GK_TRY(end_block(f, &layer->mlp, mlp, row, next, shared));
+    }
+    return shared ? GK_OK : norm(f, &layer->mlp, next);
+}
+
+gk_status gk_draw_tokens(gk_forward *f, gk_sample_params sample) {
+    gk_context *ctx = f->ctx;
+    const gk_model *m = f->model;
+    const gk_pass *pass = f->pass;
+    sample.logits = (float *)(pass->workspace + f->at.logits);
+    sample.tile_sums = (gk_tile_sum *)(pass->workspace + f->at.tile_sums);
+    sample.scratch = pass->workspace + f->at.sampler;
+    for (int32_t row = 0; row < pass->tokens; row += sample.row_count) {
+        sample.row_count = (int32_t)gk_min(GK_HEAD_ROWS, block_at(f, row));
+        gk_linear_params head = product_of(f, &m->head, sample.row_count, GK_LINEAR_LOGITS);
+        sample.summed = is_fused(head) && pass->inv_temperature > 0;
+        head.fusion.tile_sums = sample.summed ? sample.tile_sums : NULL;
+        head.fusion.inv_temperature = pass->inv_temperature;
+        gk_announce_op(f, "head");
+        GK_TRY(multiply(f, pass->workspace + f->at.logits, &m->head, gk_row_of(f, f->at.hidden, row, m->width), head));
+        gk_announce_op(f, "sample");
+        GK_TRY(ctx->backend->sample(ctx, &sample));
+        sample.rows += sample.row_count;
+        sample.samplings += sample.row_count;
+        sample.draws += (int64_t)sample.row_count * GK_BURST;
+    }
+    gk_announce_op(f, "end");
+    return GK_OK;
+}
