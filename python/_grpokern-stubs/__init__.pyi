@@ -59,7 +59,7 @@ def run_layer(
     layer: tuple[object, ...],
     tensors: tuple[Tensor, ...],
     gradients: tuple[Tensor | None, ...] | None,
-    batch: tuple[Tensor, Tensor, Tensor | None, DualKVPlan, DualKVPlan | None],
+    batch: tuple[Tensor, Tensor, Tensor | None, DualKVPlan | None, DualKVPlan | None],
     allocate: Callable[[int], Tensor],
     observer: Callable[[str | None, str | None, int, int, float, float], object] | None,
     queue: Queue,

@@ -71,7 +71,8 @@ def tiny_model(family, target=None, **config):
         with torch.no_grad():
             for name, parameter in model.named_parameters():
                 if parameter.ndim == 1:
-                    parameter.normal_(0.0 if name.endswith("bias") else 1.0, 0.25)
+                    is_offset = name.endswith("bias") or not parameter.any()  # a gain of 1 + this starts at 0
+                    parameter.normal_(0.0 if is_offset else 1.0, 0.25)
                 if name.endswith("A_log"):  # from a state that lasts a whole row to one that is soon forgotten
                     parameter.copy_(torch.linspace(-6, 1, len(parameter)))
     if target is not None:

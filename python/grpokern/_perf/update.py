@@ -137,7 +137,8 @@ class UpdateProfiler:
         # Of a layer on average: its queries' width times the keys that they see, which are a row's up to each token.
         seen = [
             sum(
-                (a.block.inputs[0].outputs >> a.gated) * int((packed.positions + 1).clip(None, a.window).sum())
+                (a.block.inputs[0].outputs >> a.gated)
+                * int((packed.positions + 1).clip(None, a.window or packed.tokens.size).sum())
                 for a in model.attentions
             )
             / len(model.attentions)

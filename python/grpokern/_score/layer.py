@@ -43,7 +43,7 @@ class _Attention:
     ) -> None:
         self.head = positions.new_empty(size, dtype=dtype)
         q, k = (self.head.expand(len(positions), heads, size) for heads in (q_heads, kv_heads))
-        self._layout, self._shapes = layout, (q, k)
+        self._layout, self._q, self._k = layout, q, k
         self._plans: dict[tuple[object, ...], _grpokern.DualKVPlan] = {}
 
     def plan(self, backward: bool, queue: tuple[int, int]) -> _grpokern.DualKVPlan | None:
@@ -51,7 +51,7 @@ class _Attention:
             return None
         use = backward, backward and torch.are_deterministic_algorithms_enabled(), queue
         if use not in self._plans:
-            self._plans[use] = plan_for(self._layout, *self._shapes, *use)
+            self._plans[use] = plan_for(self._layout, self._q, self._k, *use)
         return self._plans[use]
 
 
