@@ -8,7 +8,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 SOURCES = ["tests/support/scheduler_moves.c", "csrc/engine/cache.c", "kernels/status.c"]
-SOURCES += [f"csrc/engine/rollout/{name}.c" for name in ("scheduler", "tree", "request", "buffers")]
+SOURCES += [f"csrc/engine/rollout/{name}.c" for name in ("scheduler", "tree", "request", "buffers", "states")]
 
 
 def test_no_page_is_lost_or_owned_twice(tmp_path):
@@ -21,4 +21,4 @@ def test_no_page_is_lost_or_owned_twice(tmp_path):
     assert result.returncode == 0, result.stderr
     words = result.stdout.split()
     counts = dict(zip(words[::2], map(int, words[1::2]), strict=True))
-    assert len(counts) == 10 and min(counts.values()) > 1000, f"a kind of move was hardly made: {counts}"
+    assert len(counts) == 14 and min(counts.values()) > 1000, f"a kind of move was hardly made: {counts}"

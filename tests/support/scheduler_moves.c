@@ -1,7 +1,8 @@
 /* Drives the scheduler and its tree as the engine does, with random requests, bursts, endings, cancellations and growth
  * of the cache, and checks the accounts after every move. A key is a hash of the tokens up to it, so a page that serves
- * the wrong sequence shows. test_scheduler.py compiles it. Usage: scheduler_moves FIRST_SEED END_SEED */
-#include "engine/rollout/scheduler.h"
+ * the wrong sequence shows. A recurrent state is that hash too, in each of its pages. test_scheduler.py compiles it.
+ * Usage: scheduler_moves FIRST_SEED END_SEED */
+#include "engine/rollout/states.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -9,7 +10,10 @@
 enum { MOST_REQUESTS = 8, MOST_PROMPTS = 3, MOST_GROUP = 4, MOST_PAGES = 64, MOST_ROWS = 12 };
 enum { LONGEST_PROMPT = 120, LONGEST_RESPONSE = 70 };
 
-static struct { long inserts, forks, hits, grafts, evictions, preemptions, cancels, growths, refusals, retries; } seen;
+static struct {
+    long inserts, forks, hits, grafts, evictions, preemptions, cancels, growths, refusals, retries, snapshots, resumes,
+        marks, recomputes;
+} seen;
 static unsigned long seed;
 static uint64_t state;
 
@@ -50,6 +54,20 @@ static void own(int *owners, int32_t count, int32_t index) {
     owners[index]++;
 }
 
+static void own_state(int *owners, const int32_t *pages) {
+    for (int32_t i = 0; pages && i < s.tree.state_pages; i++) own(owners, s.tree.cache.page_count, pages[i]);
+}
+
+static void write_state(const int32_t *pages, uint64_t value) {
+    for (int32_t i = 0; pages && i < s.tree.state_pages; i++) keys[pages[i] * GK_PAGE] = value;
+}
+
+static uint64_t read_state(const int32_t *pages) {
+    for (int32_t i = 1; i < s.tree.state_pages; i++)
+        check(keys[pages[i] * GK_PAGE] == keys[pages[0] * GK_PAGE], "a state's pages are its own");
+    return keys[pages[0] * GK_PAGE];
+}
+
 static void check_idle_order(const gk_tree *tree) {
     bool passed[MOST_PAGES] = {0};
     int32_t count = 0;
@@ -65,11 +83,17 @@ static void check_idle_order(const gk_tree *tree) {
 static void check_pages(void) {
     const gk_tree *tree = &s.tree;
     const int32_t count = tree->cache.page_count;
-    int owners[MOST_PAGES] = {0}, holders[MOST_PAGES] = {0}, idle = 0;
+    int owners[MOST_PAGES] = {0}, holders[MOST_PAGES] = {0}, idle = 0, snapshots = 0;
+    for (int32_t page = 0; page < count; page++) {
+        own_state(owners, tree->nodes.at[page].snapshot);
+        snapshots += tree->nodes.at[page].snapshot != NULL;
+    }
+    check(snapshots == tree->snapshots, "the snapshots are counted");
     for (int64_t i = 0; i < tree->cache.free_pages.count; i++) own(owners, count, tree->cache.free_pages.at[i]);
     for (int64_t i = 0; i < s.running.count; i++) {
         const gk_sequence *sequence = &s.running.at[i]->own, *path = sequence->parent;
         for (int64_t page = 0; page < sequence->pages.count; page++) own(owners, count, sequence->pages.at[page]);
+        own_state(owners, s.running.at[i]->live_state), own_state(owners, s.running.at[i]->mark);
         int64_t first = 0;
         while (s.running.at[first]->own.parent != path) first++;
         if (first < i) continue;
@@ -143,6 +167,37 @@ static void cancel(gk_request *request) {
     request->ended = true;
 }
 
+/* All the samples that are not ready, as one chunk. The runs of a level go in no fixed order. */
+static void prefill_states(bool fails) {
+    static int32_t inputs[MOST_ROWS * (LONGEST_PROMPT + LONGEST_RESPONSE)];
+    gk_state_plan plan = {0};
+    int32_t rows = 0;
+    for (int64_t i = 0; i < s.running.count; i++) {
+        const gk_sample *sample = s.running.at[i];
+        if (sample->ready) continue;
+        const gk_sequence *path = sample->own.parent;
+        const int64_t known = gk_resumable_pages(&s.tree, path);
+        seen.resumes += known > 0;
+        seen.recomputes += known < path->pages.count && s.tree.nodes.at[path->pages.at[known]].stored;
+        check(gk_plan_state(&ctx, &plan, &s, sample, rows) == GK_OK, "there is memory");
+        for (int64_t at = gk_min(path->length, known * GK_PAGE); at < path->length + sample->own.length; at++)
+            inputs[rows++] = gk_sample_token(sample, at);
+    }
+    check(gk_order_runs(&ctx, &plan) == GK_OK, "there is memory");
+    for (int32_t level = 0, first = 0; !fails && level < plan.level_ends.count; first = plan.level_ends.at[level++]) {
+        const int32_t count = plan.level_ends.at[level] - first, turn = between(0, count);
+        for (int32_t i = 0; i < count; i++) {
+            const gk_delta_run run = plan.runs.at[first + (i + turn) % count];
+            uint64_t value = run.from < 0 ? 0 : read_state(plan.pages.at + run.from);
+            for (int32_t row = run.first; row < run.first + run.count; row++) value = next_key(value, inputs[row]);
+            write_state(plan.pages.at + run.to, value);
+        }
+    }
+    seen.snapshots += plan.pending.count;
+    gk_clear_states(&plan, &s.tree, !fails);
+    gk_state_plan_destroy(&plan);
+}
+
 static void prefill(gk_sample *sample) {
     const gk_sequence *path = sample->own.parent;
     uint64_t key = 0;
@@ -155,6 +210,7 @@ static void prefill(gk_sample *sample) {
         *(!node->stored ? &seen.inserts : node->holders > 1 ? &seen.forks : &seen.hits) += 1;
         node->stored = true;
     }
+    if (s.marks) gk_drop_superseded(&s.tree, path);
     sample->ready = true;
 }
 
@@ -167,12 +223,21 @@ static void decode(gk_sample *sample, int32_t steps, int32_t mean_length) {
     int32_t i = 0;
     for (; i < sample->own.parent->length + sample->own.length; i++)
         check(*key_at(sample, i) == (key = next_key(key, gk_sample_token(sample, i))), "a sample reads its own keys");
+    check(!sample->live_state || read_state(sample->live_state) == key, "a sample has the state of its own tokens");
+    const int32_t before = sample->own.length;
     for (; sample->draws.count < end && sample->state == GK_ROW_LIVE; i++, sample->own.length++) {
         *key_at(sample, i) = key = next_key(key, gk_sample_token(sample, i));
+        write_state(sample->live_state, key);
+        if ((i + 1) % GK_PAGE == 0) write_state(sample->mark, key);
         sample->draws.at[sample->draws.count++].token = between(0, 15) == 0;
         if (sample->draws.count == sample->max_new_tokens) sample->state = GK_ROW_FULL;
         if (between(1, mean_length) == 1) sample->state = GK_ROW_EOS;
     }
+    /* The host may find a stop string some steps after the device has passed it. */
+    const int32_t beyond = sample->state == GK_ROW_EOS ? between(0, (int32_t)(end - sample->draws.count)) : 0;
+    if ((i + beyond) / GK_PAGE > i / GK_PAGE) write_state(sample->mark, 1);
+    gk_note_mark(sample, before, sample->own.length + beyond);
+    seen.marks += sample->mark && sample->marked > 0 && sample->state != GK_ROW_LIVE;
     sample->request->stats.finished += sample->state != GK_ROW_LIVE;
 }
 
@@ -192,7 +257,8 @@ static int64_t preemptions(void) {
 static bool cannot_fit(const gk_request *request) {
     bool found = false;
     for (const gk_sample *sample = request->samples; sample < request->samples + request->sample_count; sample++)
-        found |= gk_prompt_pages(sample->prompt) + gk_pages_for(sample->draws.count + 1) > s.tree.cache.page_count;
+        found |= gk_prompt_pages(sample->prompt) + gk_pages_for(sample->draws.count + 1) + gk_sample_state_pages(&s) >
+                 s.tree.cache.page_count;
     return found;
 }
 
@@ -212,7 +278,8 @@ static void turn(int32_t mean_length, bool keeps) {
     const gk_status status = gk_scheduler_fill(&ctx, &s, &steps, &blamed);
     check_pages();
     check(!roomy || preemptions() == preempted, "a cache of the size wanted preempts nothing");
-    check(!spacious || stored_nodes() == stored, "a cache of the size wanted for keeping evicts nothing");
+    check(!spacious || s.tree.state_pages > 0 || stored_nodes() == stored,
+          "a cache of the size wanted for keeping evicts nothing");
     seen.evictions += stored - stored_nodes();
     if (status != GK_OK) {
         check(status == GK_NO_MEMORY && blamed && cannot_fit(blamed), "a request fails only if a sequence can't fit");
@@ -221,7 +288,9 @@ static void turn(int32_t mean_length, bool keeps) {
         return;
     }
     check(s.running.count > 0 && steps >= 1 && steps <= asked, "every burst makes progress");
-    if (between(0, 30) == 0) return; /* as when prefill fails */
+    const bool fails = between(0, 30) == 0;
+    if (s.tree.state_pages > 0) prefill_states(fails);
+    if (fails) return;
     for (int64_t i = 0; i < s.running.count; i++) {
         if (!s.running.at[i]->ready) prefill(s.running.at[i]);
     }
@@ -240,6 +309,7 @@ static void run_random_engine(void) {
     const int32_t mean_length = between(1, 200), requests = between(1, MOST_REQUESTS);
     const bool keeps = between(0, 3);
     s = (gk_scheduler){0}, job_count = 0;
+    s.tree.state_pages = between(0, 1) * between(1, 3), s.marks = keeps && s.tree.state_pages > 0;
     memset(keys, 0, sizeof keys);
     check(gk_scheduler_init(&ctx, &s, between(1, MOST_ROWS)) == GK_OK, "it starts");
     check(gk_tree_grow(&ctx, &s.tree, between(1, MOST_PAGES)) == GK_OK, "it grows");
@@ -272,8 +342,8 @@ int main(int argc, char **argv) {
         run_random_engine();
     }
     printf("inserts %ld forks %ld hits %ld grafts %ld evictions %ld preemptions %ld cancels %ld growths %ld refusals "
-           "%ld retries %ld\n",
+           "%ld retries %ld snapshots %ld resumes %ld marks %ld recomputes %ld\n",
            seen.inserts, seen.forks, seen.hits, seen.grafts, seen.evictions, seen.preemptions, seen.cancels,
-           seen.growths, seen.refusals, seen.retries);
+           seen.growths, seen.refusals, seen.retries, seen.snapshots, seen.resumes, seen.marks, seen.recomputes);
     return 0;
 }
