@@ -1,10 +1,15 @@
 """What is special about the families, across forks, turns and preemption."""
 
 import pytest
+import torch
+from peft import LoraConfig, get_peft_model
 
 import grpokern
 from grpokern import UnsupportedError
 from models import assert_follows, hf_logprobs, joined, page_bytes, random_prompts, state_pages, tiny_model
+from passes import layer_calls
+from test_score import assert_matches_stock
+from trees import random_tree
 
 SPECIAL = ["ministral", "gemma3_text", "phi3", "qwen3_5_text"]
 
@@ -62,3 +67,60 @@ def test_long_rope_is_refused_across_its_switch():
         grpokern.score(model, [short, long], [[1], [2]])
     with grpokern.Engine(model) as engine, pytest.raises(UnsupportedError, match="LongRoPE"):
         engine.generate([long], max_new_tokens=8)
+
+
+def test_a_shared_prefix_gives_its_state_to_every_prompt_and_sample(backend):
+    model, (system, *questions) = tiny_model("qwen3_5_text", backend), random_prompts(48, 1, 9, 30)
+    prompts = [system + question for question in questions]
+    out = grpokern.generate(model, [*prompts, prompts[2][:70], [5]], n=3, max_new_tokens=5)
+    assert out.stats.prefill_tokens == 48 + 0 + 8 + 29 + (69 - 64)
+    assert_follows(model, out)
+
+
+def test_with_no_room_for_a_snapshot_each_sample_computes_its_state(backend):
+    model = tiny_model("qwen3_5_text", backend)
+    pages = state_pages(model) + 3
+    out = grpokern.generate(model, random_prompts(20), n=2, max_new_tokens=9, kv_cache_bytes=pages * page_bytes(model))
+    assert out.stats.prefill_tokens == 2 * 19
+    assert_follows(model, out)
+    with pytest.raises(MemoryError, match="beside their recurrent state"):
+        grpokern.generate(model, [[1]], max_new_tokens=9, kv_cache_bytes=state_pages(model) * page_bytes(model))
+
+
+def test_a_long_conversation_keeps_few_states():
+    model, turns = tiny_model("qwen3_5_text", linear_key_head_dim=48, linear_value_head_dim=48), 24
+    (prompt,) = random_prompts(20)
+    with grpokern.Engine(model) as engine:
+        for _ in range(turns):
+            out = engine.generate([prompt], max_new_tokens=17)
+            prompt = prompt + out.completion_ids[0] + [1, 2, 3]
+    assert out.stats.prefill_tokens < 16 + 3
+    assert out.stats.kv_cache_bytes < turns * state_pages(model) * page_bytes(model)
+    assert_follows(model, out)
+
+
+@pytest.mark.parametrize("family", SPECIAL)
+@pytest.mark.parametrize("on_modules", [False, True])
+def test_gradients_on_a_tree(family, on_modules):
+    model = tiny_model(family).train()
+    model.gradient_checkpointing_enable()
+    for layer in model.model.layers if on_modules else ():
+        layer.mlp.register_forward_hook(lambda *_: None)
+    with layer_calls() as calls:
+        assert_matches_stock(model, random_tree(3, rows=8, stretch=30))
+    assert calls["recomputing"] == (0 if on_modules else len(model.model.layers))
+
+
+def test_a_recurrent_layer_never_runs_its_own_code_on_packed_rows():
+    model = tiny_model("qwen3_5_text")
+    model.model.layers[2].linear_attn.register_forward_hook(lambda *_: None)
+    with pytest.raises(UnsupportedError, match="layers.2.linear_attn has a forward hook, so its recurrent layers"):
+        grpokern.score(model, [[1]], [[2]])
+
+
+def test_a_recurrent_layers_projections_may_have_adapters_and_biases(backend):
+    model = tiny_model("qwen3_5_text", backend)
+    strength = model.model.layers[0].linear_attn.in_proj_b
+    strength.bias = torch.nn.Parameter(torch.ones_like(strength.weight[:, 0]))
+    lora = get_peft_model(model, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
+    assert_follows(lora, grpokern.generate(lora, random_prompts(3, 20), n=2, max_new_tokens=9), dtype=backend.dtype)

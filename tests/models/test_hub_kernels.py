@@ -22,6 +22,9 @@ from test_score import assert_matches_stock, ragged
 pytestmark = pytest.mark.usefixtures("on_a_gpu")
 KINDS = {"RMSNorm", "SiLU", "rotary_pos_emb"}
 OTHER_KINDS = {"gemma3_text": {"GeluTanh", "rotary_pos_emb"}, "phi3": {"RMSNorm", "SiLU"}}
+OTHER_KINDS["qwen3_5_text"] = {"SiLU", "RMSNormGated", "causal_conv1d_fn", "causal_conv1d_update"}
+OTHER_KINDS["qwen3_5_text"] |= {"chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"}
+NO_BACKWARD = {"SiLU", "GeluTanh", "fused_recurrent_gated_delta_rule"}
 
 
 @pytest.fixture
@@ -42,11 +45,12 @@ def test_rollouts_and_scores_in_either_mode(load, family):
     model, plain = load(family), tiny_model(family)
     for training in (False, True, False):
         kinds = kernelized(model.train(training))
-        assert kinds == OTHER_KINDS.get(family, KINDS) - ({"SiLU", "GeluTanh"} if training else set())
+        assert kinds == OTHER_KINDS.get(family, KINDS) - (NO_BACKWARD if training else set())
         assert_follows(plain, grpokern.generate(model, random_prompts(3, 20), n=2, max_new_tokens=5))
         with layer_calls() as calls:
             assert_matches_stock(model, ragged(), stock_model=plain)
-        assert calls["backward"] == len(model.model.layers) and kernelized(model) == kinds
+        assert calls["backward"] == len(model.model.layers)
+        assert kernelized(model) == kinds - {"fused_recurrent_gated_delta_rule"}  # its module runs, with gradients
 
 
 def test_a_kernel_with_no_backward_does_not_cut_the_gradient_of_hfs_layers(load):

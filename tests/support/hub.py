@@ -1,6 +1,8 @@
 """Stand-ins for the Hub's kernels and for a GPU. Between the two, transformers and `kernels` run as they are."""
 
+import inspect
 import sys
+from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
@@ -40,6 +42,25 @@ class apply_rotary_transformers(nn.Module):
         cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
         half = q.shape[-1] // 2
         return tuple(x * cos + torch.cat([-x[..., half:], x[..., :half]], -1) * sin for x in (q, k))
+
+
+class FusedRMSNormGated(nn.Module):
+    def forward(self, x, gate):
+        return LigerRMSNorm.forward(self, x) * nn.functional.silu(gate)
+
+
+def __getattr__(name):
+    """The layers that stand for functions of Qwen3.5, and compute as those do."""
+    if not name.startswith("causal_conv1d") and not name.endswith("delta_rule"):
+        raise AttributeError(name)
+    source = import_module("transformers.models.qwen3_5.modeling_qwen3_5")
+    stock = type(getattr(source, name, None) or getattr(source, f"torch_{name}")).forward
+
+    def forward(self, *inputs, **options):
+        return stock(self, *inputs, **options)
+
+    forward.__signature__ = inspect.signature(stock)  # `kernels` checks it
+    return type(name, (nn.Module,), {"forward": forward})
 
 
 class Step(nn.Module):

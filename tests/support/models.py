@@ -14,6 +14,8 @@ YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_pos
 SCALES = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.11, "logits_scaling": 1.5}
 DENSE = {"num_local_experts": 0, "mamba_n_heads": 4, "shared_intermediate_size": 120, "position_embedding_type": "rope"}
 DELTA = {"num_hidden_layers": 3, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+# A head's output may be near 0, and its norm then magnifies rounding: at 1e-6, HF's own gradient is 1e-4 from fp64's.
+DELTA["rms_norm_eps"] = 1e-4
 
 # A row a family: its head size on a CPU and on a GPU, and settings that bring out what is special about it.
 ROWS = {
