@@ -114,7 +114,7 @@ def test_gradients_on_a_tree(family, on_modules):
 def test_a_recurrent_layer_never_runs_its_own_code_on_packed_rows():
     model = tiny_model("qwen3_5_text")
     model.model.layers[2].linear_attn.register_forward_hook(lambda *_: None)
-    with pytest.raises(UnsupportedError, match="layers.2.linear_attn has a forward hook, so its recurrent layers"):
+    with pytest.raises(UnsupportedError, match=r"layers\.2\.linear_attn has a forward hook, so its recurrent layers"):
         grpokern.score(model, [[1]], [[2]])
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from huggingface_hub import constants
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
+from transformers import PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
 
 from grpokern._patch import trl_score
 from grpokern._rollout import core
@@ -62,10 +62,11 @@ def make_trainer(
 ):
     """Two optimizer steps, each of 4 prompts x 4 samples in 4 micro-batches. The policy differs from its reference."""
     on_gpu = target is not None and target.device.type == "cuda"
-    (model or tiny_model("qwen2", head_dim=64 if on_gpu else 8)).save_pretrained(folder / "model")
+    model = model or tiny_model("qwen2", head_dim=64 if on_gpu else 8)
+    model.save_pretrained(folder / "model")
     if torch.distributed.is_initialized():  # rank 0 alone saves
         torch.distributed.barrier()
-    model = AutoModelForCausalLM.from_pretrained(folder / "model")
+    model = type(model).from_pretrained(folder / "model")
     torch.manual_seed(0)
     if lora:
         model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM"))

@@ -13,6 +13,7 @@ _OPENING = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from)["']""")
 _RECORDS = re.compile(r"""\s*\[\s*["']?\{""")
 # Fields that give a message something to say without a content.
 _PAYLOADS = ("tool_calls", "function_call", "tool_responses", "tools", "reasoning_content", "reasoning", "thinking")
+_MEDIA = ("image", "video", "audio")  # as in the types "image", "image_url" and "input_audio"
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 
 
@@ -76,8 +77,11 @@ def chat_fault(chat: Chat) -> str | None:
         if is_nan or (content is None and not any(message.get(key) for key in _PAYLOADS)):
             return f"has a null 'content' in message {index} ({message['role']}): give it a text, or remove the message"
         for part in content if isinstance(content, list) else ():
-            if isinstance(part, Mapping) and part.get("type") == "text" and part.get("text") is None:
+            kind = part.get("type") if isinstance(part, Mapping) else None
+            if kind == "text" and part.get("text") is None:
                 return f"has a null 'text' in message {index} ({message['role']})"
+            if any(word in _MEDIA for word in str(kind).split("_")):
+                return f"has a part of type '{kind}' in message {index} ({message['role']}), and only text is supported"
     if is_continued(chat) and (chat[-1].get("tool_calls") or chat[-1].get("content") is None):
         return "ends with the assistant's tool call or thoughts, and no text to continue: add the reply, or remove it"
     return None

@@ -4,8 +4,9 @@ import gc
 import hashlib
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 from grpokern._base.chats import Chat, chat_doubt, chat_fault, is_chat, is_continued, parsed, starts_like_chat, tidied
@@ -35,6 +36,14 @@ class Problem:
         if system_prompt and chat[0]["role"] != "system":
             return [{"role": "system", "content": system_prompt}, *chat]
         return chat
+
+
+def check_no_images(problems: list[Problem]) -> None:
+    """In the columns that TRL shows to a model that takes images."""
+    for problem, name in product(problems, ("image", "images")):
+        images = problem.columns.get(name)
+        if images is not None and not (isinstance(images, Sized) and len(images) == 0):
+            raise ValueError(f"{problem.where} has images in the column '{name}', and only text is supported")
 
 
 def fingerprint(prompt: str | Chat) -> bytes:

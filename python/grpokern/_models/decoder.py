@@ -32,8 +32,10 @@ def find_decoder(model: Any) -> Any:
         raise UnsupportedError(f"model: PEFT's {peft.peft_type.value} is not supported")
     family = FAMILIES.get(getattr(text_config(model), "model_type", ""))
     if family is None or not any(cls.__name__ in family.decoders for cls in type(model).__mro__):
-        supported = ", ".join(dict.fromkeys(name for known in FAMILIES.values() for name in known.decoders))
-        raise UnsupportedError(f"model: {type(model).__name__} is not supported. These are: {supported}")
+        supported = ", ".join(known.prefix for known in FAMILIES.values())
+        raise UnsupportedError(
+            f"model: {type(model).__name__} is not supported. The causal LMs of these are: {supported}"
+        )
     return model
 
 

@@ -16,6 +16,10 @@ def text_config(model: Any) -> Any:
     return getattr(config, "text_config", None) or config
 
 
+def is_multimodal(model: Any) -> bool:
+    return bool({"vision_config", "audio_config"} & set(model.config.sub_configs))
+
+
 class Linear(NamedTuple):
     module: Any
     rows: slice | None = None  # of a matrix that holds several

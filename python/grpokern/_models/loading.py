@@ -1,13 +1,25 @@
 """Models and tokenizers from a hub id or a folder."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.models.auto import modeling_auto
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
+from transformers.utils import find_adapter_config_file
 
 import _grpokern
 from grpokern._base.device import try_gpu
@@ -33,10 +45,30 @@ def loading_on(device: torch.device) -> Iterator[None]:
         _chosen_device.reset(outer)
 
 
+def auto_class(model_type: str, *, whole: bool = False) -> Any:
+    """Some models that take images also have a class for text alone, which drops the vision weights. Not if `whole`."""
+    has_text_class = model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    takes_images = model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return AutoModelForImageTextToText if takes_images and (whole or not has_text_class) else AutoModelForCausalLM
+
+
+def _model_type(name: str | os.PathLike[str]) -> str:
+    settings, _ = PreTrainedConfig.get_config_dict(name)
+    if not settings and (adapter := find_adapter_config_file(os.fspath(name))):
+        settings, _ = PreTrainedConfig.get_config_dict(
+            json.loads(Path(adapter).read_bytes())["base_model_name_or_path"]
+        )
+    return str(settings.get("model_type"))
+
+
 def load_model(
-    name: str | os.PathLike[str], *, dtype: torch.dtype | None, device: torch.device | str | None = None
+    name: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | None,
+    device: torch.device | str | None = None,
+    whole: bool = False,
 ) -> PreTrainedModel:
-    """`dtype=None` keeps the checkpoint's."""
+    """`dtype=None` keeps the checkpoint's. A model that is to be saved must be loaded `whole`."""
     device = torch.device(device or _chosen_device.get() or find_device())
     if device.type == "cuda":
         try:
@@ -45,7 +77,7 @@ def load_model(
             raise _grpokern.UnsupportedError(
                 f'{error}. To use the CPU, pass --device cpu or set CUDA_VISIBLE_DEVICES=""'
             ) from error
-    model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(name, dtype=dtype or "auto")
+    model: PreTrainedModel = auto_class(_model_type(name), whole=whole).from_pretrained(name, dtype=dtype or "auto")
     torch.nn.Module.to(model, device)
     return model
 

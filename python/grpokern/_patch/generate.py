@@ -25,6 +25,8 @@ from grpokern._rollout.request import TINY, Endings, Ids, build, check_sampling,
 _SIGNATURE = inspect.signature(GenerationMixin.generate)
 _TAKEN = {"self", "inputs", "generation_config", "synced_gpus"}  # ranks never wait for each other in a rollout
 _DERIVED = {"position_ids", "cache_position", "past_key_values", "cache"}  # fine only when HF made them itself
+_IMAGES = ("pixel_values", "pixel_values_videos", "mm_encoder_outputs")
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # which a processor gives for text too, as zeros
 _PER_STEP_OUTPUTS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
 _RULES = {
     *("RepetitionPenaltyLogitsProcessor", "MinLengthLogitsProcessor", "MinNewTokensLengthLogitsProcessor"),
@@ -150,6 +152,9 @@ def _hand_over(
         raise UnsupportedError("the model has a generate method of its own")
     named = _SIGNATURE.bind(model, *args, **kwargs).arguments
     options = named.pop("kwargs", {})
+    for name in _IMAGES:  # before HF runs the vision tower on them
+        if options.get(name) is not None:
+            raise UnsupportedError(f"the engine takes text only, and was given images ({name})")
     given = [name for name, value in named.items() if name not in _TAKEN and value is not None and not _empty(value)]
     given += [name for name in (*_DERIVED, "inputs_embeds") if options.get(name) is not None]
     if given:
@@ -172,7 +177,7 @@ def _hand_over(
 
 
 def _empty(value: Any) -> bool:
-    return isinstance(value, list) and not value
+    return isinstance(value, list | dict) and not value
 
 
 def _decode(
@@ -240,7 +245,8 @@ def _check_resolved(config: Any, rules: list[Any], model_kwargs: dict[str, Any])
     for name in sorted(
         model_kwargs.keys() - _DERIVED - {"attention_mask", "use_cache", "logits_to_keep", *_PER_STEP_OUTPUTS}
     ):
-        if model_kwargs[name] is not None:
+        value = model_kwargs[name]
+        if value is not None and not _empty(value) and (name not in _TOKEN_TYPES or value.any()):
             raise UnsupportedError(f"the engine doesn't take {name}")
 
 

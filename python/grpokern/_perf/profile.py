@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any, TypedDict
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from grpokern import grpo
-from grpokern._models.loading import load_model
+from grpokern._models.loading import auto_class, load_model
 from grpokern._perf.advice import on_decode, on_step, on_update
 from grpokern._perf.decode import Decode, DecodeProfiler
 from grpokern._perf.device import describe
@@ -77,4 +77,4 @@ def _model(config: Config, device: torch.device, decode_only: bool, random_weigh
         return load_model(config.model, dtype=dtype, device=device) if decode_only else load_policy(config, device)
     settings = AutoConfig.from_pretrained(config.model)
     with device:
-        return AutoModelForCausalLM.from_config(settings, dtype=dtype)
+        return auto_class(settings.model_type).from_config(settings, dtype=dtype)

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
 
 import _grpokern
 from grpokern._base.device import queue_on
 from grpokern._models.decoder import describe
+from grpokern._models.loading import auto_class
 from grpokern._models.weights import Matrix, Projection, Weights, read_weights
 from grpokern._perf.search import search
 from grpokern._rollout.core import Core
@@ -77,14 +77,14 @@ def tune(config: Any, most_rows: int, dtype: torch.dtype, device: torch.device) 
 def random_weights(config: Any, dtype: torch.dtype, device: torch.device) -> tuple[Weights, int]:
     """Those of the first few layers, and how many layers there are."""
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+        model = auto_class(config.model_type).from_config(config, dtype=dtype)
     described = describe(model)
     frame, layers = described.frame, described.layers
     layer_bytes = sum(parameter.nbytes for parameter in layers[0].module.parameters())
     del frame.layers[max(5, _STREAMED_BYTES // layer_bytes) :]
     for tensor in model.to_empty(device=device).requires_grad_(False).parameters():
         tensor.normal_(0, tensor.shape[-1] ** -0.5 if tensor.ndim > 1 else 1)
-    for table in model.buffers():
+    for table in filter(torch.is_floating_point, model.buffers()):
         table.uniform_()
     return read_weights(describe(model), dtype), len(layers)
 

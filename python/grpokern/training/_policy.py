@@ -13,6 +13,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from grpokern._models.decoder import find_decoder
+from grpokern._models.description import is_multimodal
 from grpokern._models.loading import load_model
 from grpokern._models.update import checkpoint_layers, compile_layers, frozen_copy
 from grpokern.training._config import Config
@@ -27,7 +28,9 @@ def load_policy(config: Config, device: torch.device) -> Any:
     if config.lora_rank and importlib.util.find_spec("peft") is None:
         raise ValueError("lora_rank needs PEFT: pip install peft")
     frozen_on_gpu = config.lora_rank and device.type == "cuda"  # which computes in bf16 anyway
-    model = load_model(config.model, dtype=torch.bfloat16 if frozen_on_gpu else torch.float32, device=device)
+    model = load_model(
+        config.model, dtype=torch.bfloat16 if frozen_on_gpu else torch.float32, device=device, whole=True
+    )
     if hasattr(model, "peft_config"):
         raise ValueError(f"model {config.model} is an adapter: merge it first, or use the model folder of its run")
     return model
@@ -55,7 +58,7 @@ def make_trainable(model: Any, config: Config) -> tuple[Any, Reference | None]:
 
 def _language_parts(model: Any) -> nn.Module:
     """Of a model that also takes images or sound, its decoder and its head."""
-    if not {"vision_config", "audio_config"} & set(model.config.sub_configs):
+    if not is_multimodal(model):
         return cast(nn.Module, model)
     return nn.ModuleList([model.get_decoder(), model.get_output_embeddings()])
 
@@ -100,6 +103,6 @@ def _without_lora(model: Any) -> Iterator[Any]:
 
 def merged(config: Config, adapters: dict[str, torch.Tensor]) -> Any:
     """The starting model with these adapters added in, on the CPU: the live one may have been rounded to bf16."""
-    model = _with_lora(load_model(config.model, dtype=torch.float32, device="cpu"), config)
+    model = _with_lora(load_model(config.model, dtype=torch.float32, device="cpu", whole=True), config)
     model.load_state_dict(model.state_dict() | adapters)
     return model.merge_and_unload()

@@ -16,7 +16,9 @@ from tqdm.auto import tqdm
 from grpokern._base.checks import MAX_NEW_TOKENS, MAX_ROWS, integer, listed
 from grpokern._base.public import public
 from grpokern._data.load import Problem, load_problems
+from grpokern._data.problem import check_no_images
 from grpokern._data.sources import ENVIRONMENTS
+from grpokern._models.description import is_multimodal
 from grpokern._models.loading import load_tokenizer
 from grpokern._rollout.prompts import check_template_kwargs
 from grpokern._rollout.result import Rollout
@@ -287,6 +289,8 @@ def task_for(
     now: datetime | None,
     environment: Environment | None,
 ) -> Task:
+    if is_multimodal(model):
+        check_no_images(problems)
     return Task(
         tokenizer,
         reward,

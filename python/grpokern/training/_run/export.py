@@ -1,13 +1,17 @@
 """Writes a model and its tokenizer as a folder that `from_pretrained` opens."""
 
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from transformers import GenerationConfig
-from transformers.utils import GENERATION_CONFIG_NAME, logging
+from transformers.utils import GENERATION_CONFIG_NAME, cached_file, logging
 
 from grpokern._base.atomic import replace_files
+from grpokern._models.description import is_multimodal
+
+_PROCESSOR = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def export(folder: Path, model: Any, tokenizer: Any, finish: Callable[[Path], None] | None = None) -> None:
@@ -28,6 +32,8 @@ def export(folder: Path, model: Any, tokenizer: Any, finish: Callable[[Path], No
 
 def _save(folder: Path, model: Any, tokenizer: Any) -> None:
     tokenizer.save_pretrained(folder)
+    if is_multimodal(model) and model.name_or_path:
+        _copy_processor(model.name_or_path, folder)
     if hasattr(model, "peft_config"):
         model.save_pretrained(folder, save_embedding_layers=False)
         return
@@ -39,3 +45,13 @@ def _save(folder: Path, model: Any, tokenizer: Any) -> None:
     finally:
         model.generation_config = settings
     settings.to_json_file(folder / GENERATION_CONFIG_NAME, keys_to_pop=["compile_config"])
+
+
+def _copy_processor(source: str, folder: Path) -> None:
+    """So that the model still takes images. Loading a processor to save it would need torchvision."""
+    for name in _PROCESSOR:
+        try:
+            found = cached_file(source, name)
+        except OSError:  # the source has no such file
+            continue
+        shutil.copyfile(str(found), folder / name)
