@@ -19,7 +19,7 @@ from transformers import (
 )
 from transformers.models.auto import modeling_auto
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
-from transformers.utils import find_adapter_config_file
+from transformers.utils.peft_utils import find_adapter_config_file
 
 import _grpokern
 from grpokern._base.device import try_gpu

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from transformers import GenerationConfig
-from transformers.utils import GENERATION_CONFIG_NAME, cached_file, logging
+from transformers.utils import GENERATION_CONFIG_NAME, logging
+from transformers.utils.hub import cached_file
 
 from grpokern._base.atomic import replace_files
 from grpokern._models.description import is_multimodal
