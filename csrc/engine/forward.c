@@ -21,8 +21,8 @@ static gk_workspace lay_out(const gk_context *ctx, const gk_model *m, int32_t to
     w.low = gk_carve(&w.bytes, (size_t)(block * m->max_rank) * element);
 
     size_t attention_end = w.bytes, mlp_end = w.bytes, head_end = w.bytes;
-    w.lent = gk_carve(&attention_end, (rows + (size_t)lent) * (size_t)m->max_mixer_width * element);
-    w.qkv = w.lent + (size_t)lent * (size_t)m->max_mixer_width * element;
+    (void)gk_carve(&attention_end, (size_t)lent * (size_t)m->max_mixer_width * element); /* counted back from qkv */
+    w.qkv = gk_carve(&attention_end, rows * (size_t)m->max_mixer_width * element);
     w.attended = gk_carve(&attention_end, rows * (size_t)m->max_mixed * element);
     w.mlp = gk_carve(&mlp_end, (size_t)(block * m->max_mlp_width) * element);
     w.logits = gk_carve(&head_end, (size_t)(head_rows * m->vocab) * sizeof(float));

@@ -11,7 +11,7 @@ typedef struct {
     size_t residual; /* fp32, which costs little and keeps 16-bit rounding from adding up over layers */
     size_t hidden;   /* a norm's output */
     size_t squares, linear, low;
-    size_t lent, qkv, attended, mlp, logits, tile_sums, sampler; /* three lifetimes that share memory */
+    size_t qkv, attended, mlp, logits, tile_sums, sampler; /* three lifetimes that share memory */
     size_t bytes;
 } gk_workspace;
 

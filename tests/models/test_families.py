@@ -41,6 +41,14 @@ def test_preemption(backend, family):
     assert_follows(model, out)
 
 
+def test_preemption_with_a_mixer_whose_width_is_no_multiple_of_8(backend):
+    model = tiny_model("qwen3_5_text", backend, linear_num_value_heads=2, num_attention_heads=1, num_key_value_heads=1)
+    room = (12 + 3 * state_pages(model)) * page_bytes(model)
+    out = grpokern.generate(model, random_prompts(18), n=3, max_new_tokens=90, kv_cache_bytes=room)
+    assert out.stats.preemptions > 0
+    assert_follows(model, out)
+
+
 def with_long_rope(switch):
     factors = {"short_factor": [1 + i / 8 for i in range(8)], "long_factor": [2.0 + i for i in range(8)]}
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": switch} | factors
