@@ -17,7 +17,16 @@ from multimodal import KINDS, multimodal_model, processor, save_multimodal
 from passes import layer_calls
 from runs import low_token, small_config
 from test_score import assert_matches_stock, ragged
-from trainers import assert_same, datasets, make_trainer, peft, prompts_per_update, recorded_rollouts, replay, train
+from trainers import (
+    assert_same_gradients,
+    datasets,
+    make_trainer,
+    peft,
+    prompts_per_update,
+    recorded_rollouts,
+    replay,
+    train,
+)
 
 ROWS = [{"prompt": [{"role": "user", "content": f"<{index}> <7>"}]} for index in range(3, 19)]
 PICTURE = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "<5>"}]}]
@@ -81,7 +90,7 @@ def test_a_patched_trainer_has_stocks_gradients(tmp_path, kind, lora):
     with recorded_rollouts() as rollouts:
         ours = train(grpokern.patch(trainer(), strict=True))
     assert len(rollouts) == 1 and prompts_per_update(ours) == [1] * 4
-    assert_same(ours, train(replay(trainer(), rollouts)))
+    assert_same_gradients(ours, train(replay(trainer(), rollouts)))
 
 
 @pytest.mark.filterwarnings("error:the model runs on transformers")

@@ -59,13 +59,13 @@ static void own_state(int *owners, const int32_t *pages) {
 }
 
 static void write_state(const int32_t *pages, uint64_t value) {
-    for (int32_t i = 0; pages && i < s.tree.state_pages; i++) keys[pages[i] * GK_PAGE] = value;
+    for (int32_t i = 0; pages && i < s.tree.state_pages; i++) keys[(int64_t)pages[i] * GK_PAGE] = value;
 }
 
 static uint64_t read_state(const int32_t *pages) {
     for (int32_t i = 1; i < s.tree.state_pages; i++)
-        check(keys[pages[i] * GK_PAGE] == keys[pages[0] * GK_PAGE], "a state's pages are its own");
-    return keys[pages[0] * GK_PAGE];
+        check(keys[(int64_t)pages[i] * GK_PAGE] == keys[(int64_t)pages[0] * GK_PAGE], "a state's pages are its own");
+    return keys[(int64_t)pages[0] * GK_PAGE];
 }
 
 static void check_idle_order(const gk_tree *tree) {

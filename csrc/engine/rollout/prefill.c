@@ -201,8 +201,10 @@ static gk_status lend(chunk *c, const gk_sequence *path, int64_t pages, int32_t 
             }
         }
         const int32_t at = node_at(c, path, page)->place;
-        if (at < 0 && c->model->window > keys_before(path, pages) - first - keys)
+        if (at < 0 && c->model->window > keys_before(path, pages) - first - keys) {
+            /* NOLINTNEXTLINE(clang-analyzer-core.NonNullParamChecker): a lent page has its slots in both */
             memcpy(c->window_slots.at - at - 1, c->lent_slots.at - at - 1, (size_t)keys * sizeof(int32_t));
+        }
         gk_segment *before = page > 0 ? &c->lenders.at[*last] : NULL;
         if (before && at == before->start + (before->start > 0 ? before->length : -before->length)) {
             before->length += keys;
