@@ -84,9 +84,9 @@ def tiny_model(family, target=None, **config):
     return model.eval()
 
 
-def model_with_limit(positions):
+def model_with_limit(positions, beta=0.1):
     """It is refused on longer rows."""
-    rope = YARN | {"llama_4_scaling_beta": 0.1, "original_max_position_embeddings": positions}
+    rope = YARN | {"llama_4_scaling_beta": beta, "original_max_position_embeddings": positions}
     return tiny_model("ministral3", rope_parameters=rope, max_position_embeddings=4 * positions + 4096)
 
 

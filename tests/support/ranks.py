@@ -36,7 +36,8 @@ UNEVEN_PROMPTS = [[3, 4], [5, 6, 7], list(range(10, 40)), [8, 9]]
 
 
 def trainer_for(folder, family="qwen2", limit=None, eos=None, ranks=2, **settings):
-    model = model_with_limit(limit) if limit else tiny_model(family)
+    # TRL's own pass counts left padding as positions, so with a real beta its result depends on the batch.
+    model = model_with_limit(limit, beta=1e-9) if limit else tiny_model(family)
     model.generation_config.eos_token_id = eos
     return make_trainer(folder, model=model, gradient_accumulation_steps=4 // ranks, **settings)
 
