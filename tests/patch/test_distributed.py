@@ -64,8 +64,10 @@ def test_fsdp2_with_activation_checkpointing(tmp_path, results, name):
     (run, first, calls), (_, second, _) = results("checkpointed", name)
     joined = [ours + theirs for ours, theirs in zip(first, second, strict=True)]
     assert len(joined) == 2
-    assert_same_gradients(run, train(replay(trainer_for(tmp_path, ranks=1, **SAMPLED[name]), joined)))
-    assert calls == {"forward": 2 * len(run.passes), "recomputing": 2 * sum(graded for _, graded in run.passes)}
+    alone = trainer_for(tmp_path, ranks=1, **SAMPLED[name])
+    assert_same_gradients(run, train(replay(alone, joined)))
+    layers, graded = alone.model.config.num_hidden_layers, sum(graded for _, graded in run.passes)
+    assert calls == {"forward": layers * len(run.passes), "recomputing": layers * graded}
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)

@@ -29,8 +29,13 @@ SETTINGS = {
     "untied": {"family": "llama", "num_iterations": 2},
     "lora": {"lora": True, "beta": 0.1},
     "rloo": {"kind": "RLOO"},
+    "recurrent": {"family": "qwen3_5_text"},
+    "gemma": {"family": "gemma3_text"},
 }
-SAMPLED = {name: SETTINGS[name] | {"eos": list(range(1, 170)), "learning_rate": 0.1} for name in ("tied", "lora")}
+SAMPLED = {
+    name: SETTINGS[name] | {"eos": list(range(1, 170)), "learning_rate": 0.1}
+    for name in ("tied", "lora", "recurrent", "gemma")
+}
 # Each rank's two prompts in turn: the second rank's rows alone pass a limit of 20.
 UNEVEN_PROMPTS = [[3, 4], [5, 6, 7], list(range(10, 40)), [8, 9]]
 
