@@ -47,10 +47,12 @@ def offloaded(module):
         (wrap_layers, reentrant),
         (wrap_layers, offloaded),
         (wrap_parts, activations.checkpoint_wrapper),
+        (wrap_parts, reentrant),
     ],
 )
-def test_checkpoint_wrappers_are_looked_through_and_still_checkpoint(place, wrap):
-    model, plain = tiny_model("qwen3"), tiny_model("qwen3")
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text", "gemma3_text", "phi3"])
+def test_checkpoint_wrappers_are_looked_through_and_still_checkpoint(family, place, wrap):
+    model, plain = tiny_model(family), tiny_model(family)
     place(model, wrap)
     assert probe(model) == probe(plain)
     with layer_calls() as calls:

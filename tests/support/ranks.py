@@ -53,6 +53,8 @@ def wrapped_trainer(folder, wrapper, checkpointed=False, **settings):
         plugin = FullyShardedDataParallelPlugin(
             fsdp_version=2,
             auto_wrap_policy="transformer_based_wrap",
+            # By default, older Accelerate would also look for Qwen3.5's vision block.
+            transformer_cls_names_to_wrap=["Qwen3_5DecoderLayer"] if settings.get("family") == "qwen3_5_text" else None,
             reshard_after_forward=True,
             activation_checkpointing=checkpointed,
         )

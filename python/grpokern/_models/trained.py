@@ -182,9 +182,7 @@ class _Reader:
 
     def _check_delta(self, delta: Delta) -> None:
         """Its projections and its norm are called, so only the rest must be plain."""
-        module = delta.block.module
-        _require(is_stock(module, self._name("GatedDeltaNet")), module)
-        self._skipped += module, delta.convolution
+        self._skipped += self._container(delta.block.module, "GatedDeltaNet"), delta.convolution
         self._check_skipped()
         self._skipped += self._layer.mlp.block.module, self._layer.mlp.block.norm.module
 
