@@ -2,13 +2,13 @@
 
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from episodes import chat_tokenizer
+from grpokern._perf.workload import word_tokenizer
 from models import VOCAB, tiny_model
 
-EOS, IMAGE = 1, VOCAB - 1
+EOS, IMAGE = "<1>", VOCAB - 1
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
 _TOWER |= {"image_size": 8, "patch_size": 4}
 _QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "depth": 1, "out_hidden_size": 96}
@@ -40,19 +40,6 @@ def multimodal_model(kind, target=None, **config):
     return model.to(text.device).eval()
 
 
-def word_tokenizer():
-    words = Tokenizer(models.WordLevel({f"<{token}>": token for token in range(VOCAB)}, "<0>"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    marks = {"boi_token": "<208>", "eoi_token": "<209>", "image_token": f"<{IMAGE}>"}
-    return PreTrainedTokenizerFast(
-        tokenizer_object=words,
-        eos_token=f"<{EOS}>",
-        pad_token=f"<{EOS}>",
-        extra_special_tokens=marks,
-        chat_template=TEMPLATE,
-    )
-
-
 def save_multimodal(kind, folder):
     tokenizer = chat_tokenizer()
     for part in multimodal_model(kind, vocab_size=len(tokenizer)), tokenizer, processor().image_processor:
@@ -63,4 +50,6 @@ def save_multimodal(kind, folder):
 def processor():
     """Gemma's, since the others need torchvision."""
     images = transformers.Gemma3ImageProcessorPil(size={"height": 8, "width": 8})
-    return transformers.Gemma3Processor(images, word_tokenizer(), chat_template=TEMPLATE, image_seq_length=4)
+    marks = {"boi_token": "<208>", "eoi_token": "<209>", "image_token": f"<{IMAGE}>"}
+    words = word_tokenizer(VOCAB, eos_token=EOS, pad_token=EOS, extra_special_tokens=marks, chat_template=TEMPLATE)
+    return transformers.Gemma3Processor(images, words, chat_template=TEMPLATE, image_seq_length=4)

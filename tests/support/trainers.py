@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import torch
 from huggingface_hub import constants
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
+from transformers import PrinterCallback, TrainerCallback
 
 from grpokern._patch import trl_score
+from grpokern._perf.workload import word_tokenizer
 from grpokern._rollout import core
 from models import VOCAB, hf_logprobs, tiny_model
 
@@ -25,11 +25,9 @@ LONGEST = 9
 
 
 def make_tokenizer():
-    words = Tokenizer(models.WordLevel({f"<{token}>": token for token in range(VOCAB)}, "<0>"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     eos = f"<{EOS}>"
     names = ["input_ids", "attention_mask"]
-    return PreTrainedTokenizerFast(tokenizer_object=words, eos_token=eos, pad_token=eos, model_input_names=names)
+    return word_tokenizer(VOCAB, eos_token=eos, pad_token=eos, model_input_names=names)
 
 
 def some_prompts(count):
