@@ -193,7 +193,7 @@ def test_what_a_gpu_refuses(gpu):
     (q, k, v), layout = leaves(gpu), Layout(LENGTHS, PARENTS)
     with pytest.raises(ValueError, match="v is not aligned"):
         dualkv_attention(q, k, v.repeat(1, 1, 2)[..., 1:65], layout)
-    with pytest.raises(UnsupportedError, match="32"):
-        dualkv_attention(q[..., :32], k[..., :32], v[..., :32], layout)
+    with pytest.raises(UnsupportedError, match="24"):
+        dualkv_attention(q[..., :24], k[..., :24], v[..., :24], layout)
     with pytest.raises(UnsupportedError, match="32"):
         dualkv_attention(q.float(), k.float(), v.float(), layout)

@@ -11,6 +11,7 @@ from transformers import Qwen2Tokenizer
 
 import grpokern
 from grpokern._rollout import core
+from hub import hub  # noqa: F401
 from models import tiny_model
 from trainers import assert_same, datasets, flat, make_trainer, recorded_rollouts, replay, train
 

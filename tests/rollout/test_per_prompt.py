@@ -43,7 +43,8 @@ def test_a_bias_moves_the_draws_and_not_the_log_probs(target, options):
     model, (prompt,) = tiny_model("granite", target, vocab_size=700), random_prompts(6)
     bias = {prompt[0]: 5.0, 699: 4.5, 300: 4.0, 301: -2.0} | dict.fromkeys(range(384, 600), -math.inf)
     out = grpokern.generate(model, [prompt], n=3000, max_new_tokens=1, temperature=0.8, logit_bias=bias, **options)
-    assert_follows(model, joined([out], slice(40)), 0.8)
+    one_of_each = {ids[0]: slice(row, row + 1) for row, ids in enumerate(out.completion_ids)}
+    assert_follows(model, joined([joined([out], row) for row in list(one_of_each.values())[:40]]), 0.8)
 
     with torch.no_grad():
         scores = model(torch.tensor([prompt], device=model.device)).logits[0, -1].float().cpu()

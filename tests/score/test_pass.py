@@ -30,6 +30,7 @@ peft = pytest.importorskip("peft")
 
 # Hopper's own products take these: several tiles each way, none of them whole, and more than one for each processor.
 WIDE = {"hidden_size": 384, "intermediate_size": 448, "shared_intermediate_size": 448, "vocab_size": 1000}
+WIDE["linear_num_value_heads"] = 32  # an error over only a few heads' decays is too noisy to compare with stock's
 
 
 def with_lora(model, **options):

@@ -32,7 +32,7 @@ def test_every_gradient_matches_stock(backend, on_modules, way):
     model = tiny_model("qwen3", backend)
     model = hook_layers(model) if on_modules else model
     model = checkpointed(model) if "checkpointed" in way else model
-    model = with_lora(model) if "lora" in way else model
+    model = with_lora(model, r=16) if "lora" in way else model
     check = assert_matches_stock if backend.dtype == torch.float32 else assert_each_as_near_as_stock
     with layer_calls() as calls:
         check(model, tree_for(backend, 2 * WAYS.index(way) + on_modules))

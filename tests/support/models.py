@@ -1,6 +1,7 @@
 """Tiny random models whose attention is far from uniform, so that RoPE and mask faults show."""
 
 import copy
+from itertools import cycle, islice
 from string import ascii_lowercase
 from types import SimpleNamespace
 
@@ -65,6 +66,8 @@ def tiny_model(family, target=None, **config):
     if "linear_num_key_heads" in traits:
         settings |= dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 128 if on_gpu else 12)
     settings |= traits | config
+    if "layer_types" in traits and "layer_types" not in config:
+        settings["layer_types"] = list(islice(cycle(traits["layer_types"]), settings["num_hidden_layers"]))
     if "num_local_experts" in settings:  # a hybrid's layers are Mamba's unless they are named
         settings.setdefault("layer_types", ["attention"] * settings["num_hidden_layers"])
     with torch.random.fork_rng(devices=[]):

@@ -34,7 +34,7 @@ def multimodal_model(kind, target=None, **config):
     settings.image_token_id = IMAGE
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        model = AutoModelForImageTextToText.from_config(settings)
+        model = AutoModelForImageTextToText.from_config(settings, dtype=text.dtype)
     model.get_decoder().load_state_dict(text.model.state_dict(), assign=True)
     model.lm_head.load_state_dict(text.lm_head.state_dict(), assign=True)
     return model.to(text.device).eval()
