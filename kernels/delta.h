@@ -13,13 +13,16 @@
 enum {
     GK_TAPS = 4,                       /* of the convolution */
     GK_PAST_LINES = 3 * (GK_TAPS - 1), /* the last inputs of q, k and v, oldest first */
-    GK_GPU_DELTA_DIM = 128,            /* the CPU takes any size up to GK_MAX_HEAD_DIM */
+    GK_HELD_UPDATES = 7,               /* of S, that a back end may keep beside it rather than write S */
+    GK_EXTRA_LINES = GK_PAST_LINES + 1 + 2 * GK_HELD_UPDATES,
+    GK_GPU_DELTA_DIM = 128, /* the CPU takes any size up to GK_MAX_HEAD_DIM */
 };
 
 #define GK_LENGTH_EPS 1e-6F /* added to the squared lengths of q and k */
 
 /* States lie in pages of the KV cache, so that the two share one budget. A state is a list of pages, cut into lines of
- * `dim` floats. A head has a line for each column of S, then GK_PAST_LINES. */
+ * `dim` floats. A head has a line for each column of S, then GK_PAST_LINES, then the rest of GK_EXTRA_LINES, which are
+ * the back end's own. */
 typedef struct {
     void *arena; /* [layers, page_count, page_bytes] */
     int32_t layers, page_count, page_bytes;
@@ -58,7 +61,7 @@ typedef struct gk_delta_params {
 GK_RULE float *gk_state_line(const gk_delta_params *p, int32_t state, int32_t head, int32_t line) {
     const gk_state_store *s = &p->store;
     const uint32_t line_bytes = (uint32_t)p->dim * 4, per_piece = (uint32_t)s->page_bytes / line_bytes;
-    const uint32_t index = (uint32_t)((p->layer * p->value_heads + head) * (p->dim + GK_PAST_LINES) + line);
+    const uint32_t index = (uint32_t)((p->layer * p->value_heads + head) * (p->dim + GK_EXTRA_LINES) + line);
     const uint32_t piece = index / per_piece, layers = (uint32_t)s->layers;
     const int64_t page = (int64_t)(piece % layers) * s->page_count + p->pages[(uint32_t)state + piece / layers];
     return (float *)((char *)s->arena + page * s->page_bytes + (size_t)(index % per_piece) * line_bytes);

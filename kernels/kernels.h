@@ -30,7 +30,7 @@ enum {
     GK_BURST = 8,          /* most decode steps between two looks by the host */
     GK_TILE_QUERIES = 64,  /* most queries in one decode attention item */
     GK_MAX_HEAD_DIM = 256, /* a GPU takes multiples of 16 */
-    GK_NARROW_HEAD = 128,  /* an item of wider heads has half the queries, or one row */
+    GK_NARROW_HEAD = 128,  /* a wider head is cut into slices of this size */
     GK_SUM_TILE = 128,     /* logits in one gk_tile_sum */
     GK_CUDA_ALIGN = 16,    /* bytes, for pointers and row strides */
     GK_ERROR_BYTES = 320,
@@ -50,6 +50,11 @@ enum {
 #endif
 
 static inline size_t gk_dtype_size(gk_dtype dtype) { return dtype == GK_F32 ? 4 : 2; }
+
+/* A decode attention item has that many times fewer queries, or one row. */
+static inline int32_t gk_head_slices(int32_t head_dim) {
+    return head_dim <= GK_NARROW_HEAD ? 1 : head_dim <= 2 * GK_NARROW_HEAD ? 2 : 4;
+}
 
 /* What a profiler hears while a decode step or a training layer is issued: an op as it begins, then each kernel that it
  * launches. */
@@ -187,7 +192,7 @@ typedef struct {
 } gk_fusion;
 
 /* Products x W^T + low adapter^T + bias with one to three matrices, each read where it lies. */
-typedef struct {
+typedef struct gk_linear_params {
     void *out;
     const void *x;   /* [rows, k] */
     const void *low; /* [rows, rank]: x through LoRA's first matrix */
@@ -201,6 +206,7 @@ typedef struct {
     bool in_order;    /* a fused product sums k in one pass, and so rounds as cuBLAS does for a trainer */
     gk_tiling tiling; /* which `can_tile` accepts */
     gk_fusion fusion;
+    const struct gk_linear_params *next; /* host: the product whose weights are read next, or NULL. Only a hint */
 } gk_linear_params;
 
 static inline gk_dtype gk_output_dtype(const gk_linear_params *p) {

@@ -62,7 +62,7 @@ static gk_status add_stretches(gk_context *ctx, gk_batch *batch, gk_branch *b, i
 
 /* Goes down the tree of the groups. A short stretch is left to each branch below it. Ancestors come first, so the rows
  * of a stretch have all had the same ones before it. */
-static gk_status find_stretches(gk_context *ctx, gk_batch *batch) {
+static gk_status find_stretches(gk_context *ctx, gk_batch *batch, int32_t short_keys) {
     gk_group *groups = batch->groups.at;
     GK_PUSH(ctx, batch->branches, ((gk_branch){.end = (int32_t)batch->groups.count}));
     for (int64_t i = 0; i < batch->branches.count; i++) {
@@ -70,7 +70,7 @@ static gk_status find_stretches(gk_context *ctx, gk_batch *batch) {
         gk_group *g = &groups[b.first];
         int32_t to = g->depth;
         for (int32_t other = b.first + 1; other < b.end; other++) to = (int32_t)gk_min(to, groups[other].common);
-        const bool is_short = keys_before(batch, g, to) - keys_before(batch, g, b.from) <= SHORT_PROMPT;
+        const bool is_short = keys_before(batch, g, to) - keys_before(batch, g, b.from) <= short_keys;
         const bool is_leaf = b.end - b.first == 1;
         if (is_leaf || !is_short) GK_TRY(add_stretches(ctx, batch, &b, to, is_short));
         g->unread = b.from;
@@ -151,7 +151,8 @@ gk_status gk_batch_plan(gk_context *ctx, gk_batch *batch, gk_sequence *const *se
     if (most_rows == 0) {
         return gk_fail(ctx, GK_UNSUPPORTED, "more than %d query heads to a KV head are not supported", GK_TILE_QUERIES);
     }
-    if (head_dim > GK_NARROW_HEAD) most_rows = (int32_t)gk_max(1, most_rows / 2);
+    const int32_t slices = gk_head_slices(head_dim); /* a key then costs as much as that many */
+    most_rows = (int32_t)gk_max(1, most_rows / slices);
     batch->rows.count = batch->items.count = batch->pages.count = batch->prompt_keys = batch->parts = 0;
     batch->groups.count = batch->branches.count = batch->stretches.count = batch->longest = 0;
     for (int32_t first = 0, end = 1; end <= count; end++) {
@@ -159,11 +160,11 @@ gk_status gk_batch_plan(gk_context *ctx, gk_batch *batch, gk_sequence *const *se
         GK_TRY(add_group(ctx, batch, (gk_group){.first = first, .count = end - first}, sequences[first]->parent));
         first = end;
     }
-    GK_TRY(find_stretches(ctx, batch));
+    GK_TRY(find_stretches(ctx, batch, SHORT_PROMPT / slices));
 
     const int32_t narrow_rows = (int32_t)gk_max(1, NARROW_QUERIES / (q_heads / kv_heads));
     const int64_t narrow_keys = shared_keys(batch, narrow_rows) * kv_heads / ctx->processors;
-    const bool narrow = narrow_keys < ctx->backend->narrow_keys;
+    const bool narrow = narrow_keys * slices < ctx->backend->narrow_keys;
     if (narrow) most_rows = narrow_rows;
 
     const gk_group *const groups_end = batch->groups.at + batch->groups.count;
@@ -177,8 +178,10 @@ gk_status gk_batch_plan(gk_context *ctx, gk_batch *batch, gk_sequence *const *se
                     ((gk_row){.shared = shared, .own = sequences[row]->length, .state = GK_ROW_LIVE}));
         }
     }
-    int64_t span = gk_max(SHORTEST_SPAN, keys * kv_heads / ctx->processors / ctx->backend->items_per_processor);
-    int64_t prompt_span = narrow ? gk_min(gk_max(narrow_keys / 2, NARROW_SHORTEST), NARROW_LONGEST) : span;
+    int64_t span =
+        gk_max(SHORTEST_SPAN / slices, keys * kv_heads / ctx->processors / ctx->backend->items_per_processor);
+    int64_t prompt_span =
+        narrow ? gk_min(gk_max(narrow_keys / 2, NARROW_SHORTEST / slices), NARROW_LONGEST / slices) : span;
 
     /* Shared items go first. They are the slowest, and a row's merge then falls to its own item. */
     for (int64_t i = 0; i < batch->stretches.count; i++)

@@ -78,7 +78,7 @@ static inline size_t gk_page_bytes(const gk_model *m) {
 
 /* The pages that hold one sequence's recurrent state, or 0 if there is none. */
 static inline int32_t gk_state_pages(const gk_model *m) {
-    const int64_t lines = (int64_t)(m->layer_count - m->kv_layers) * m->value_heads * (m->state_dim + GK_PAST_LINES);
+    const int64_t lines = (int64_t)(m->layer_count - m->kv_layers) * m->value_heads * (m->state_dim + GK_EXTRA_LINES);
     if (lines == 0) return 0;
     return (int32_t)gk_ceil_div(lines, (int64_t)(gk_page_bytes(m) / sizeof(float)) / m->state_dim * m->kv_layers);
 }

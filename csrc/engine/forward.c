@@ -88,8 +88,9 @@ static gk_linear_params product_of(gk_forward *f, const gk_projection *projectio
 
 static bool is_fused(gk_linear_params p) { return p.tiling.route == GK_ROUTE_FUSED; }
 
-static gk_status multiply(gk_forward *f, void *out, const gk_projection *projection, const void *x,
-                          gk_linear_params p) {
+/* `next` takes its output, and may be NULL. */
+static gk_status multiply(gk_forward *f, void *out, const gk_projection *projection, const void *x, gk_linear_params p,
+                          const gk_linear_params *next) {
     if (p.rank > 0) {
         const gk_projection lowering = {.matrices = {projection->lowering}, .count = 1, .k = p.k};
         gk_linear_params first = product_of(f, &lowering, p.rows, GK_LINEAR_CONCAT);
@@ -97,7 +98,7 @@ static gk_status multiply(gk_forward *f, void *out, const gk_projection *project
         first.fusion = (gk_fusion){0}; /* the second product divides both of its terms */
         GK_TRY(f->ctx->backend->linear(f->ctx, &first));
     }
-    p.out = out, p.x = x;
+    p.out = out, p.x = x, p.next = f->decode ? next : NULL;
     return f->ctx->backend->linear(f->ctx, &p);
 }
 
@@ -150,15 +151,20 @@ static bool can_share_norm(gk_forward *f, const gk_block *ending, consumer next)
            is_fused(product_of(f, next.projection, rows, next.kind));
 }
 
+static gk_linear_kind ending_kind(const gk_block *block) {
+    return block->after.gain.data ? GK_LINEAR_CONCAT : GK_LINEAR_RESIDUAL;
+}
+
 /* Rows of the product that ends a block. With `shared`, it also does the next norm, but for the division.
  * What a norm follows goes to `hidden`, whose rows have been read by now. */
 static gk_status end_block(gk_forward *f, const gk_block *block, const void *x, int32_t row, consumer next,
                            bool shared) {
     const gk_projection *projection = &block->out;
+    const gk_linear_params following = product_of(f, next.projection, block_at(f, row), next.kind);
     f->squares = (gk_squares){0};
     if (block->after.gain.data) {
         return multiply(f, gk_row_of(f, f->at.hidden, row, f->model->width), projection, x,
-                        product_of(f, projection, block_at(f, row), GK_LINEAR_CONCAT));
+                        product_of(f, projection, block_at(f, row), GK_LINEAR_CONCAT), &following);
     }
     gk_linear_params p = product_of(f, projection, block_at(f, row), GK_LINEAR_RESIDUAL);
     if (shared) {
@@ -169,7 +175,7 @@ static gk_status end_block(gk_forward *f, const gk_block *block, const void *x, 
                                                      (int32_t)gk_ceil_div(f->model->width, p.tiling.columns)};
     }
     float *residual = (float *)(f->pass->workspace + f->at.residual);
-    return multiply(f, residual + (int64_t)row * f->model->width, projection, x, p);
+    return multiply(f, residual + (int64_t)row * f->model->width, projection, x, p, &following);
 }
 
 gk_status gk_forward_begin(gk_forward *f, gk_context *ctx, const gk_model *m, const gk_pass *pass, bool decode) {
@@ -188,7 +194,7 @@ gk_status gk_before_mixer(gk_forward *f, const gk_layer *layer) {
     for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row)) {
         GK_TRY(multiply(f, gk_row_of(f, f->at.qkv, row, stride), &layer->mixer.in,
                         gk_row_of(f, f->at.hidden, row, m->width),
-                        product_of(f, &layer->mixer.in, block_at(f, row), GK_LINEAR_CONCAT)));
+                        product_of(f, &layer->mixer.in, block_at(f, row), GK_LINEAR_CONCAT), NULL));
     }
     return GK_OK;
 }
@@ -212,7 +218,8 @@ gk_status gk_after_mixer(gk_forward *f, const gk_layer *layer) {
         gk_announce_op(f, "gate_up");
         gk_linear_params gated = product_of(f, &layer->mlp.in, block_at(f, row), GK_LINEAR_SWIGLU);
         gated.activation = layer->activation;
-        GK_TRY(multiply(f, mlp, &layer->mlp.in, gk_row_of(f, f->at.hidden, row, m->width), gated));
+        const gk_linear_params down = product_of(f, &layer->mlp.out, gated.rows, ending_kind(&layer->mlp));
+        GK_TRY(multiply(f, mlp, &layer->mlp.in, gk_row_of(f, f->at.hidden, row, m->width), gated, &down));
         gk_announce_op(f, "down");
         GK_TRY(end_block(f, &layer->mlp, mlp, row, next, shared));
     }
@@ -233,7 +240,8 @@ gk_status gk_draw_tokens(gk_forward *f, gk_sample_params sample) {
         head.fusion.tile_sums = sample.summed ? sample.tile_sums : NULL;
         head.fusion.inv_temperature = pass->inv_temperature;
         gk_announce_op(f, "head");
-        GK_TRY(multiply(f, pass->workspace + f->at.logits, &m->head, gk_row_of(f, f->at.hidden, row, m->width), head));
+        GK_TRY(multiply(f, pass->workspace + f->at.logits, &m->head, gk_row_of(f, f->at.hidden, row, m->width), head,
+                        NULL));
         gk_announce_op(f, "sample");
         GK_TRY(ctx->backend->sample(ctx, &sample));
         sample.rows += sample.row_count;

@@ -1,10 +1,12 @@
 // The gated delta rule: the convolution, the state's update and the gated norm, in one launch.
 //
-// A block takes a run and a value head. The state is read once into registers and written once: eight lanes share a
-// column of it, and a thread has a piece of four columns. Tokens come eight at a time. All threads convolve them, a
-// warp for each works out its scalars, the state takes them in turn with no barrier, and a warp for each norms its
-// output. Memory bounds decode, where in a step graph the state is read before the previous kernel has ended. The chain
-// of tokens bounds prefill.
+// A block takes a run and a value head. The state is read once into registers: eight lanes share a column of it, and a
+// thread has a piece of four columns. Tokens come eight at a time. All threads convolve them, a warp for each works out
+// its scalars, the state takes them in turn with no barrier, and a warp for each norms its output. The chain of tokens
+// bounds prefill.
+//
+// Memory bounds decode. A token's update is two vectors, so most steps store only those, and the next read applies them
+// again. A block also asks L2 for a later block's state, which keeps memory busy while it computes.
 #include "common.cuh"
 #include "delta.h"
 #include "ops.cuh"
@@ -12,9 +14,13 @@
 namespace gk {
 namespace {
 
-constexpr int DIM = GK_GPU_DELTA_DIM, LINES = DIM + GK_PAST_LINES, PAST = GK_TAPS - 1;
+constexpr int DIM = GK_GPU_DELTA_DIM, LINES = DIM + GK_EXTRA_LINES, PAST = GK_TAPS - 1;
 constexpr int THREADS = 256, TOKENS = THREADS / WARP;
 constexpr int LANES = 8, PIECES = DIM / LANES / 4, COLUMNS = DIM * LANES / THREADS;
+
+// Among the extra lines: the count of held updates and their decays, then each one's k and its step for each column.
+constexpr int HEADER = GK_PAST_LINES, HELD = HEADER + 1;
+constexpr int BLOCKS_AHEAD = 2; // for each multiprocessor: as many as run at once
 
 struct Scalars {
     float decay, strength, k_scale, q_scale, overlap; // the last is k . q, both scaled
@@ -22,7 +28,7 @@ struct Scalars {
 
 struct Shared {
     float4 parts[TOKENS][3][DIM / 4], out[TOKENS][DIM / 4];
-    float past[GK_PAST_LINES][DIM];
+    float extra[GK_EXTRA_LINES][DIM];
     float *lines[LINES];
     Scalars scalars[TOKENS];
 };
@@ -47,25 +53,48 @@ struct State {
     __device__ __forceinline__ static int column(int i) { return threadIdx.x / LANES + i * (THREADS / LANES); }
     __device__ __forceinline__ static int piece(int j) { return threadIdx.x % LANES + j * LANES; }
 
-    // Calls move(here, there) on each float4 of the state `name`, the past inputs included.
-    template <typename Move>
-    __device__ __forceinline__ void visit(Shared &shared, const gk_delta_params &p, int name, int head, Move move) {
-        __syncthreads(); // `lines` is free, and `past` is whole
-        if (threadIdx.x < LINES) shared.lines[threadIdx.x] = gk_state_line(&p, name, head, threadIdx.x);
-        __syncthreads();
+    // Calls move(here, there) on each float4 of S.
+    template <typename Move> __device__ __forceinline__ void visit(Shared &shared, Move move) {
 #pragma unroll
         for (int i = 0; i < COLUMNS; i++) {
 #pragma unroll
             for (int j = 0; j < PIECES; j++)
-                move(at[i][j], reinterpret_cast<float4 *>(shared.lines[column(i)])[piece(j)]);
-        }
-        for (int line = threadIdx.x / WARP; line < GK_PAST_LINES; line += TOKENS) {
-            move(reinterpret_cast<float4 *>(shared.past[line])[threadIdx.x % WARP],
-                 reinterpret_cast<float4 *>(shared.lines[DIM + line])[threadIdx.x % WARP]);
+                move(at[i][j], reinterpret_cast<float4 *>(shared.lines[column(i)]) + piece(j));
         }
     }
 
-    // The new S^T q follows from the old S^T k and S^T q, so both sums cross the lanes together.
+    // S = decay * S + k step^T, or without DECAYS, S + k step^T.
+    template <bool DECAYS>
+    __device__ __forceinline__ void update(float decay, const float4 *keys, const float (&step)[COLUMNS]) {
+        if (!DECAYS) decay = 1;
+#pragma unroll
+        for (int j = 0; j < PIECES; j++) {
+            const float4 k = keys[piece(j)];
+#pragma unroll
+            for (int i = 0; i < COLUMNS; i++) {
+                float4 &x = at[i][j];
+                x = make_float4(x.x * decay + step[i] * k.x, x.y * decay + step[i] * k.y, x.z * decay + step[i] * k.z,
+                                x.w * decay + step[i] * k.w);
+            }
+        }
+    }
+
+    // Each step is multiplied by the decays after it, so that S is scaled only once.
+    __device__ __forceinline__ void catch_up(const Shared &shared, int held) {
+        const float *decays = shared.extra[HEADER] + 1;
+#pragma unroll 1
+        for (int n = 0; n < held; n++) {
+            float later = 1, step[COLUMNS];
+            for (int m = n + 1; m < held; m++) later *= decays[m];
+#pragma unroll
+            for (int i = 0; i < COLUMNS; i++) step[i] = later * shared.extra[HELD + 2 * n + 1][column(i)];
+            const auto *keys = reinterpret_cast<const float4 *>(shared.extra[HELD + 2 * n]);
+            n == 0 ? update<true>(later * decays[0], keys, step) : update<false>(1, keys, step);
+        }
+    }
+
+    // The new S^T q follows from the old S^T k and S^T q, so both sums cross the lanes together. The steps take the
+    // place of v.
     __device__ __forceinline__ void take(Shared &shared, int token) {
         const Scalars s = shared.scalars[token];
         float along_k[COLUMNS] = {}, along_q[COLUMNS] = {};
@@ -78,22 +107,16 @@ struct State {
         float step[COLUMNS];
 #pragma unroll
         for (int i = 0; i < COLUMNS; i++) {
-            const float v = reinterpret_cast<const float *>(shared.parts[token][2])[column(i)];
+            float &value = reinterpret_cast<float *>(shared.parts[token][2])[column(i)];
+            const float v = value;
             const float change = s.strength * (v - s.decay * s.k_scale * warp_reduce<LANES>(along_k[i], Sum{}));
             const float out = s.decay * s.q_scale * warp_reduce<LANES>(along_q[i], Sum{}) + change * s.overlap;
-            if (threadIdx.x % LANES == 0) reinterpret_cast<float *>(shared.out[token])[column(i)] = out;
             step[i] = change * s.k_scale;
+            __syncwarp();
+            if (threadIdx.x % LANES == 0)
+                reinterpret_cast<float *>(shared.out[token])[column(i)] = out, value = step[i];
         }
-#pragma unroll
-        for (int j = 0; j < PIECES; j++) {
-            const float4 k = shared.parts[token][1][piece(j)];
-#pragma unroll
-            for (int i = 0; i < COLUMNS; i++) {
-                float4 &x = at[i][j];
-                x = make_float4(x.x * s.decay + step[i] * k.x, x.y * s.decay + step[i] * k.y,
-                                x.z * s.decay + step[i] * k.z, x.w * s.decay + step[i] * k.w);
-            }
-        }
+        update<true>(s.decay, shared.parts[token][1], step);
     }
 };
 
@@ -105,7 +128,7 @@ __device__ __forceinline__ void convolve(Shared &shared, const gk_delta_params &
     for (int channel = threadIdx.x; channel < 3 * DIM; channel += THREADS) {
         const int part = channel / DIM, i = channel % DIM, column = gk_delta_column(&p, head, part) + i;
         const float4 taps = load4<T>(p.weights.taps, column * GK_TAPS);
-        float(*past)[DIM] = shared.past + part * PAST;
+        float(*past)[DIM] = shared.extra + part * PAST;
         float4 window = make_float4(0, past[0][i], past[1][i], past[2][i]);
 #pragma unroll 4
         for (int token = 0; token < count; token++) {
@@ -144,10 +167,36 @@ __device__ __forceinline__ void write_output(T *to, float4 x, const gk_delta_par
                                                         pack2<T>(gated(x.z, gain.z, z.z), gated(x.w, gain.w, z.w)));
 }
 
+__device__ __forceinline__ void find_lines(Shared &shared, const gk_delta_params &p, int name, int head) {
+    if (threadIdx.x < LINES) shared.lines[threadIdx.x] = gk_state_line(&p, name, head, threadIdx.x);
+}
+
+__device__ __forceinline__ void prefetch_state(const gk_delta_params &p, int block) {
+    const int row = block / p.value_heads;
+    if (row < p.count && threadIdx.x < LINES && p.rows[row].state == GK_ROW_LIVE)
+        prefetch_to_l2(gk_state_line(&p, row * p.row_pages, block % p.value_heads, threadIdx.x), DIM * sizeof(float));
+}
+
+// A warp's.
+__device__ __forceinline__ void store_extra(const Shared &shared, int line, const void *from) {
+    reinterpret_cast<float4 *>(shared.lines[DIM + line])[threadIdx.x % WARP] =
+        static_cast<const float4 *>(from)[threadIdx.x % WARP];
+}
+
+// The past inputs, and the header of a state that then has `held` updates, the last of them token 0's.
+__device__ __forceinline__ void store_small_parts(const Shared &shared, int held) {
+    const int warp = threadIdx.x / WARP;
+    for (int line = warp; line < GK_PAST_LINES; line += TOKENS) store_extra(shared, line, shared.extra[line]);
+    if (threadIdx.x == 0) shared.lines[DIM + HEADER][0] = static_cast<float>(held);
+    if (held == 0) return;
+    if (threadIdx.x == 0) shared.lines[DIM + HEADER][held] = shared.scalars[0].decay;
+    if (warp == 1 || warp == 2) store_extra(shared, HELD + 2 * (held - 1) + warp - 1, shared.parts[0][warp]);
+}
+
 template <typename T>
-__global__ void __launch_bounds__(THREADS, 2) delta_kernel(const __grid_constant__ gk_delta_params p) {
+__global__ void __launch_bounds__(THREADS, 2) delta_kernel(const __grid_constant__ gk_delta_params p, int ahead) {
     __shared__ Shared shared;
-    const int head = blockIdx.x % p.value_heads, warp = threadIdx.x / WARP;
+    const int head = blockIdx.x % p.value_heads, warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
     // It starts early only in a step graph, where no kernel that may still run writes the rows or this layer's states.
     int32_t mark;
     const gk_delta_run run = gk_run_at(&p, blockIdx.x / p.value_heads, &mark);
@@ -155,12 +204,21 @@ __global__ void __launch_bounds__(THREADS, 2) delta_kernel(const __grid_constant
 
     State state;
     if (run.from >= 0) {
-        state.visit(shared, p, run.from, head, [](float4 &here, const float4 &there) { here = there; });
+        find_lines(shared, p, run.from, head);
+        __syncthreads();
+        for (int line = warp; line < GK_EXTRA_LINES; line += TOKENS)
+            copy16_async(shared_address(shared.extra[line] + 4 * lane), shared.lines[DIM + line] + 4 * lane);
+        commit_copies();
+        state.visit(shared, [](float4 &here, const float4 *there) { here = __ldcs(there); });
     } else {
-        for (int i = threadIdx.x; i < GK_PAST_LINES * DIM; i += THREADS) shared.past[i / DIM][i % DIM] = 0;
+        for (int i = threadIdx.x; i < HELD * DIM; i += THREADS) shared.extra[i / DIM][i % DIM] = 0;
     }
+    if (ahead > 0) prefetch_state(p, blockIdx.x + ahead);
     wait_previous_kernel(), release_next_kernel();
+    wait_copies<0>();
     __syncthreads();
+    const int held = static_cast<int>(shared.extra[HEADER][0]);
+    if (run.count == 0) state.catch_up(shared, held);
     for (int done = 0; done < run.count; done += TOKENS) {
         const int count = min(TOKENS, run.count - done);
         const int64_t first = run.first + done;
@@ -168,18 +226,23 @@ __global__ void __launch_bounds__(THREADS, 2) delta_kernel(const __grid_constant
         convolve(shared, p, in, head, count);
         __syncthreads();
         if (warp < count) find_scalars(shared, p, in + warp * p.stride, head, warp);
+        if (done == 0) state.catch_up(shared, held); // only now, so that S could arrive meanwhile
         __syncthreads();
 #pragma unroll 1
         for (int token = 0; token < count; token++) state.take(shared, token);
         __syncthreads(); // `out` is next written two barriers on
         if (warp < count) {
             T *to = static_cast<T *>(p.out) + ((first + warp) * p.value_heads + head) * DIM;
-            write_output(to, shared.out[warp][threadIdx.x % WARP], p, in + warp * p.stride, head);
+            write_output(to, shared.out[warp][lane], p, in + warp * p.stride, head);
         }
     }
 #pragma unroll 1
-    for (int name = run.to; name >= 0; name = name == mark ? -1 : mark)
-        state.visit(shared, p, name, head, [](const float4 &here, float4 &there) { there = here; });
+    for (int name = run.to; name >= 0; name = name == mark ? -1 : mark) {
+        if (name != run.from) __syncthreads(), find_lines(shared, p, name, head), __syncthreads();
+        const bool holds = p.rows && name == run.from && held < GK_HELD_UPDATES;
+        store_small_parts(shared, holds ? held + 1 : 0);
+        if (!holds) state.visit(shared, [](const float4 &here, float4 *there) { __stcs(there, here); });
+    }
 }
 
 } // namespace
@@ -190,7 +253,9 @@ gk_status delta(gk_context *ctx, const gk_delta_params *p) {
                        p->dim, DIM);
     }
     const Launch shape = {"delta", dim3(p->count * p->value_heads), THREADS, 0, ctx->capturing};
-    return with_dtype(p->dtype, [&](auto element) { return launch(ctx, delta_kernel<decltype(element)>, shape, *p); });
+    const int ahead = p->rows ? BLOCKS_AHEAD * ctx->processors : 0;
+    return with_dtype(p->dtype,
+                      [&](auto element) { return launch(ctx, delta_kernel<decltype(element)>, shape, *p, ahead); });
 }
 
 } // namespace gk

@@ -104,7 +104,7 @@ def state_pages(model):
     config = model.config
     layers = (getattr(config, "layer_types", None) or []).count("linear_attention")
     size = config.linear_value_head_dim if layers else 0
-    return layers and -(-layers * config.linear_num_value_heads * (size + 9) * size * 4 // page_bytes(model))
+    return layers and -(-layers * config.linear_num_value_heads * (size + 24) * size * 4 // page_bytes(model))
 
 
 def letter_tokenizer():

@@ -1,9 +1,9 @@
 // Fused decode attention: q/k norm, RoPE, the cache write, attention and the merge, in one launch.
 //
 // A block runs one gk_attention_item for one KV head. Its queries are the item's rows x the GQA heads,
-// at most 64, in tiles of 16. Keys stream through shared memory a page per warp at a time. Warps divide
-// the query tiles among them, then the pages, and combine their results through shared memory. A row
-// with several parts leaves them in global memory, and the block that finishes last merges them.
+// at most 64, in tiles of 16. Keys stream through shared memory a page per team at a time: a warp, or
+// several for a wide head. Teams divide the query tiles among them, then the pages, and combine their results through
+// shared memory. A row with several parts leaves them in global memory, and the block that finishes last merges them.
 //
 // Long contexts are bound by memory. Short ones are bound by one warp's chain of dependent reads and
 // instructions, so addresses are worked out once, and in a step graph the reads start before the
@@ -15,6 +15,8 @@
 
 namespace gk {
 namespace {
+
+constexpr int AHEAD_BYTES = 64 << 10; // that a block asks L2 for, beyond its ring
 
 template <int D> constexpr int PAGE_BYTES = 2 * GK_PAGE *D * 2; // keys, then values
 
@@ -68,14 +70,14 @@ struct Span {
     }
 };
 
-// Keys from `cached` on become zeros: unused cache may hold NaN, and the new key isn't there yet.
+// A slice of a page. Keys from `cached` on become zeros: unused cache may hold NaN, and the new key isn't there yet.
 template <typename T, typename H>
-__device__ __forceinline__ void fetch_page(uint32_t to, const T *from, int cached, int size) {
-    constexpr int D = H::D, CHUNKS = D / 8, ROWS_AT_ONCE = WARP / CHUNKS;
+__device__ __forceinline__ void fetch_page(uint32_t to, const T *from, int cached, int size, int slice) {
+    constexpr int D = H::D / SLICES<H>, CHUNKS = D / 8, ROWS_AT_ONCE = WARP / CHUNKS;
     const unsigned lane = threadIdx.x % WARP;
     to += swizzled<D>(lane / CHUNKS, lane % CHUNKS),
-        from += H::GENERAL ? lane / CHUNKS * size + lane % CHUNKS * 8 : lane * 8;
-    if (H::GENERAL && static_cast<int>(lane % CHUNKS * 8) >= size) cached = 0;
+        from += H::GENERAL ? lane / CHUNKS * size + slice * D + lane % CHUNKS * 8 : lane * 8;
+    if (H::GENERAL && static_cast<int>(slice * D + lane % CHUNKS * 8) >= size) cached = 0;
     auto place = [&](int row) { return (to ^ (row % 8) << 4) + row * D * 2; };
     if (!H::GENERAL && cached >= GK_PAGE) {
 #pragma unroll
@@ -127,21 +129,23 @@ __device__ __forceinline__ void prepare_inputs(char *tile, T *fresh, const gk_de
 
 template <typename T, typename H, int WARPS, int STAGES, int BLOCKS>
 __global__ void __launch_bounds__(WARPS *WARP, BLOCKS)
-    decode_attention_kernel(const gk_decode_attention_params p, const Grouping grouping, bool in_step) {
-    constexpr int D = H::D, STAGE_BYTES = WARPS * PAGE_BYTES<D>, LAST_STAGE = (STAGES - 1) * STAGE_BYTES;
-    __shared__ uint4 fresh[2 * D / 8];
+    decode_attention_kernel(const gk_decode_attention_params p, const Grouping grouping, bool in_step,
+                            int tiles_ahead) {
+    constexpr int D = H::D / SLICES<H>, TEAMS = WARPS / SLICES<H>;
+    constexpr int STAGE_BYTES = WARPS * PAGE_BYTES<D>, LAST_STAGE = (STAGES - 1) * STAGE_BYTES;
+    __shared__ uint4 fresh[2 * H::D / 8];
     __shared__ RowParts row_parts[GK_TILE_QUERIES];
     char *shared = shared_memory();
     const uint32_t ring = shared_address(shared);
     const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, head = blockIdx.x;
-    const int index = blockIdx.z * gridDim.y + blockIdx.y;
+    const int team = warp / SLICES<H>, slice = warp % SLICES<H>, index = blockIdx.z * gridDim.y + blockIdx.y;
     if (index >= p.item_count) return;
 
     // No kernel that may still run writes the rows or the items, nor, in a step graph, this layer's cache.
     const gk_attention_item item = H::GENERAL ? trimmed(p, p.items[index]) : p.items[index];
     const int own = p.rows[item.row].own, size = H::size(p.heads.head_dim);
     const Span span(item, own);
-    int page_numbers = span.page_number(p.pages, lane * WARPS + warp); // lane t: this warp's page of tile t
+    int page_numbers = span.page_number(p.pages, lane * TEAMS + team); // lane t: this team's page of tile t
     bool live = false;
 #pragma unroll
     for (int row = lane; row < GK_TILE_QUERIES; row += WARP) {
@@ -154,26 +158,29 @@ __global__ void __launch_bounds__(WARPS *WARP, BLOCKS)
     if (!in_step) wait_previous_kernel(); // the caller's last kernel may have written the cache
 
     auto fetch = [&](int tile, int stage) {
-        const int page = tile * WARPS + warp;
+        const int page = tile * TEAMS + team;
         if (page < span.pages) {
-            if (tile % WARP == 0 && tile > 0) page_numbers = span.page_number(p.pages, page + lane * WARPS);
+            if (tile % WARP == 0 && tile > 0) page_numbers = span.page_number(p.pages, page + lane * TEAMS);
             const T *from = page_keys<T, H>(p.heads, __shfl_sync(ALL_LANES, page_numbers, tile % WARP), head);
             fetch_page<T, H>(ring + stage + warp * PAGE_BYTES<D>, from, span.keys_from(page) - (page == span.new_page),
-                             size);
+                             size, slice);
         }
         commit_copies();
     };
 #pragma unroll 1
     for (int tile = 0; tile < STAGES - 1; tile++) fetch(tile, tile * STAGE_BYTES);
+    // Memory is all but idle while the previous kernel ends.
+    if (slice == 0 && lane >= STAGES - 1 && lane < STAGES - 1 + tiles_ahead && lane * TEAMS + team < span.pages)
+        prefetch_to_l2(page_keys<T, H>(p.heads, page_numbers, head), 2 * GK_PAGE * size * sizeof(T));
 
-    // The queries borrow the last stage, which is first filled after the loop's first barrier.
+    // The queries borrow the last stage.
     const Queries queries = {grouping, item.rows * grouping.size, head};
     const int tile_bits = queries.count <= TILE_ROWS ? 0 : queries.count <= 2 * TILE_ROWS ? 1 : 2;
     prepare_inputs<T, H, WARPS * WARP>(shared + LAST_STAGE, reinterpret_cast<T *>(fresh), p, span, queries,
                                        TILE_ROWS << tile_bits);
     __syncthreads();
-    WarpAttention<T, H> attention;
-    const int first_query = (warp & ((1 << tile_bits) - 1)) * TILE_ROWS;
+    WarpAttention<T, H, WARPS> attention;
+    const int first_query = (team & ((1 << tile_bits) - 1)) * TILE_ROWS;
     attention.load_queries(ring + LAST_STAGE, first_query);
     const int own_first = H::GENERAL ? p.rows[item.row].shared : 0;
 #pragma unroll
@@ -182,50 +189,58 @@ __global__ void __launch_bounds__(WARPS *WARP, BLOCKS)
         attention.floors[r] = first_seen(p, p.rows[item.row + queries.row_of(query)]);
     }
 
-    for (int tile = 0, stage = 0, refill = LAST_STAGE; tile * WARPS < span.pages; tile++) {
-        wait_copies<STAGES - 2>();
-        if (tile * WARPS + warp == span.new_page) {
+    __syncthreads();
+    fetch(STAGES - 1, LAST_STAGE);
+
+    // With one tile of queries, a warp reads only what it has fetched itself.
+    auto meet_readers = [&] { tile_bits == 0 ? __syncwarp() : __syncthreads(); };
+    for (int tile = 0, stage = 0; tile * TEAMS < span.pages; tile++) {
+        wait_copies<STAGES - 1>();
+        if (tile * TEAMS + team == span.new_page) {
             // No later page is fetched, so page_numbers still covers this tile.
             T *page = page_keys<T, H>(p.heads, __shfl_sync(ALL_LANES, page_numbers, tile % WARP), head);
             __syncwarp(); // every lane's zeros have landed where the new key goes
-#pragma unroll
-            for (int i = lane; i < max(WARP, 2 * D / 8); i += WARP) {
-                const int row = i / (D / 8) * GK_PAGE + own % GK_PAGE, chunk = i % (D / 8);
-                if (i >= 2 * D / 8 || chunk * 8 >= size) continue;
-                *reinterpret_cast<uint4 *>(shared + stage + warp * PAGE_BYTES<D> + swizzled<D>(row, chunk)) = fresh[i];
-                *reinterpret_cast<uint4 *>(page + row * size + chunk * 8) = fresh[i];
+            const int is_value = lane / (D / 8), chunk = lane % (D / 8), column = slice * D + chunk * 8;
+            if (is_value < 2 && column < size) {
+                const int row = is_value * GK_PAGE + own % GK_PAGE;
+                const uint4 x = fresh[(is_value * H::D + column) / 8];
+                *reinterpret_cast<uint4 *>(shared + stage + warp * PAGE_BYTES<D> + swizzled<D>(row, chunk)) = x;
+                *reinterpret_cast<uint4 *>(page + row * size + column) = x;
             }
         }
-        __syncthreads(); // this tile is whole, and no warp still reads the stage that is refilled next
-        fetch(tile + STAGES - 1, refill);
+        meet_readers();
 #pragma unroll 1
-        for (int i = warp >> tile_bits; i < min(WARPS, span.pages - tile * WARPS); i += WARPS >> tile_bits) {
-            attention.attend(ring + stage + i * PAGE_BYTES<D>, span.keys_from(tile * WARPS + i),
-                             span.position_of(tile * WARPS + i, own_first), p.scale * LOG2_E);
+        for (int i = team >> tile_bits; i < min(TEAMS, span.pages - tile * TEAMS); i += TEAMS >> tile_bits) {
+            attention.attend(ring + stage + (i * SLICES<H> + slice) * PAGE_BYTES<D>, span.keys_from(tile * TEAMS + i),
+                             span.position_of(tile * TEAMS + i, own_first), p.scale * LOG2_E);
         }
-        refill = stage, stage = stage == LAST_STAGE ? 0 : stage + STAGE_BYTES;
+        meet_readers();
+        fetch(tile + STAGES, stage);
+        stage = stage == LAST_STAGE ? 0 : stage + STAGE_BYTES;
     }
 
     __syncthreads(); // the ring is free: every copy has been waited for and read
     float *results = reinterpret_cast<float *>(shared);
-    attention.store(results + warp * TILE_ROWS * RESULT_WIDTH<D>);
+    attention.store(results + team * TILE_ROWS * RESULT_WIDTH<H::D>);
     __syncthreads();
     write_results<T, H, WARPS>(p, item, queries, row_parts, results, TILE_ROWS << tile_bits);
 }
 
 template <typename T, typename H, int WARPS, int STAGES, int BLOCKS>
 gk_status launch_shape(gk_context *ctx, const gk_decode_attention_params &p) {
-    constexpr int D = H::D, QUERIES = D > GK_NARROW_HEAD ? GK_TILE_QUERIES / 2 : GK_TILE_QUERIES;
+    constexpr int D = H::D / SLICES<H>, QUERIES = GK_TILE_QUERIES / SLICES<H>;
     if (p.heads.q_heads / p.heads.kv_heads > QUERIES) {
         return gk_fail(ctx, GK_UNSUPPORTED,
                        "more than %d query heads of this size to a KV head are not supported on a GPU", QUERIES);
     }
     constexpr int SHARED_BYTES = STAGES * WARPS * PAGE_BYTES<D>, MOST_Y = 65535;
-    static_assert(WARPS % (QUERIES / TILE_ROWS) == 0 && SHARED_BYTES >= WARPS * TILE_ROWS * RESULT_WIDTH<D> * 4);
+    static_assert(WARPS % (GK_TILE_QUERIES / TILE_ROWS) == 0 &&
+                  SHARED_BYTES >= WARPS * TILE_ROWS * RESULT_WIDTH<D> * 4);
     dim3 grid(p.heads.kv_heads, min(p.item_count, MOST_Y), ceil_div(p.item_count, MOST_Y));
     return launch(ctx, decode_attention_kernel<T, H, WARPS, STAGES, BLOCKS>,
                   {"decode_attention", grid, WARPS * WARP, SHARED_BYTES, true}, p,
-                  Grouping(p.heads.q_heads / p.heads.kv_heads), ctx->capturing);
+                  Grouping(p.heads.q_heads / p.heads.kv_heads), ctx->capturing,
+                  ctx->capturing && on_hopper(ctx) ? AHEAD_BYTES / (WARPS * PAGE_BYTES<D>) : 0);
 }
 
 } // namespace
@@ -241,7 +256,7 @@ gk_status decode_attention(gk_context *ctx, const gk_decode_attention_params *p)
         } else if constexpr (H::D == 128) {
             return few ? launch_shape<T, H, 4, 3, 2>(ctx, *p) : launch_shape<T, H, 4, 2, 3>(ctx, *p);
         } else {
-            return few ? launch_shape<T, H, 2, 3, 2>(ctx, *p) : launch_shape<T, H, 2, 2, 3>(ctx, *p);
+            return launch_shape<T, H, 4, 2, 3>(ctx, *p);
         }
     });
 }

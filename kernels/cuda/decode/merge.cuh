@@ -60,12 +60,13 @@ struct Partial {
     }
 };
 
-// `results` is [WARPS * TILE_ROWS, RESULT_WIDTH], in which a query recurs every `period` rows.
+// `results` is [TEAMS * TILE_ROWS, RESULT_WIDTH], in which a query recurs every `period` rows.
 template <typename T, typename H, int WARPS>
 __device__ __forceinline__ void write_results(const gk_decode_attention_params &p, const gk_attention_item &item,
                                               const Queries &queries, RowParts *rows, const float *results,
                                               int period) {
     constexpr int D = H::D, COLUMNS = D / 4, WIDTH = RESULT_WIDTH<D>, STEP = WARPS * WARP / COLUMNS;
+    constexpr int TEAMS = WARPS / SLICES<H>;
     constexpr int PARTS_AT_ONCE = 10; // as many as registers allow
     const int q_heads = p.heads.q_heads, column = threadIdx.x % COLUMNS * 4, size = H::size(p.heads.head_dim);
     const int first = !H::GENERAL || column < size ? threadIdx.x / COLUMNS : GK_TILE_QUERIES,
@@ -86,7 +87,7 @@ __device__ __forceinline__ void write_results(const gk_decode_attention_params &
         for (int query = first; query < queries.count; query += STEP) {
             Partial partial;
             partial.template add<copies.value>(copies.value, [&](int i) {
-                const float *from = results + (query + i * (WARPS * TILE_ROWS / copies.value)) * WIDTH;
+                const float *from = results + (query + i * (TEAMS * TILE_ROWS / copies.value)) * WIDTH;
                 return Partial{*reinterpret_cast<const float4 *>(from + column),
                                *reinterpret_cast<const float2 *>(from + D)};
             });
@@ -100,11 +101,11 @@ __device__ __forceinline__ void write_results(const gk_decode_attention_params &
         }
     };
     if (period == TILE_ROWS) {
-        combine(std::integral_constant<int, WARPS>{});
+        combine(std::integral_constant<int, TEAMS>{});
     } else if (period == 2 * TILE_ROWS) {
-        combine(std::integral_constant<int, WARPS / 2>{});
-    } else if constexpr (WARPS >= 4) {
-        combine(std::integral_constant<int, WARPS / 4>{});
+        if constexpr (TEAMS >= 2) combine(std::integral_constant<int, TEAMS / 2>{});
+    } else if constexpr (TEAMS >= 4) {
+        combine(std::integral_constant<int, TEAMS / 4>{});
     }
     if (whole) return;
 

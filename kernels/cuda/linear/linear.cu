@@ -2,12 +2,13 @@
 // with a pass before for biases and one after for SwiGLU; memory bounds those two.
 #include "cublas.cuh"
 #include "cuda/ops.cuh"
+#include "cuda/training/ops.cuh"
 #include "linear.cuh"
 
 namespace gk {
 namespace {
 
-constexpr int THREADS = 256;
+constexpr int THREADS = 256, PRODUCT_ROWS = 1024;
 
 // What is added to a product waits in `out`, halved. With beta = 1 cuBLAS may round the product before it adds.
 constexpr float BETA = 2;
@@ -83,6 +84,21 @@ template <typename T> gk_status by_cublas(gk_context *ctx, const gk_linear_param
                   static_cast<T *>(p.out), static_cast<const T *>(both), n, p.activation);
 }
 
+// The training pass's kernel saves cuBLAS's extra passes, once there are tiles enough to fill the chip.
+bool as_product(gk_product_params &product, const gk_context *ctx, const gk_linear_params &p) {
+    const bool gated = p.kind == GK_LINEAR_SWIGLU;
+    product = {p.out, p.x, {{}, {}, p.count}};
+    for (int i = 0; i < p.count; i++) {
+        if (p.matrices[i].bias) return false;
+        product.weights.parts[i] = p.matrices[i].weight;
+        product.n += product.weights.rows[i] = p.matrices[i].n;
+    }
+    product.rows = p.rows, product.k = p.k, product.dtype = p.dtype;
+    product.finish = gated ? GK_FINISH_GATE : GK_FINISH_STORE;
+    if (gated) product.gate = {nullptr, p.out, nullptr, nullptr, p.rows, p.matrices[0].n, p.activation, p.dtype};
+    return p.rows >= PRODUCT_ROWS && p.rank == 0 && p.count > 1 && gk_output_width(&p) % 8 == 0 && fuses(ctx, &product);
+}
+
 } // namespace
 
 size_t linear_scratch(int64_t rows, int64_t, int64_t swiglu_n) {
@@ -92,6 +108,7 @@ size_t linear_scratch(int64_t rows, int64_t, int64_t swiglu_n) {
 gk_status linear(gk_context *ctx, const gk_linear_params *p) {
     if (p->tiling.route == GK_ROUTE_FUSED) return fused_linear(ctx, *p);
     if (p->tiling.route == GK_ROUTE_PORTABLE) return small_linear(ctx, *p);
+    if (gk_product_params fused; as_product(fused, ctx, *p)) return product(ctx, &fused);
     return with_dtype(p->dtype, [&](auto element) { return by_cublas<decltype(element)>(ctx, *p); });
 }
 
