@@ -29,7 +29,7 @@ enum {
     GK_PAGE = 16,          /* keys in a cache page: one tensor-core step */
     GK_BURST = 8,          /* most decode steps between two looks by the host */
     GK_TILE_QUERIES = 64,  /* most queries in one decode attention item */
-    GK_MAX_HEAD_DIM = 256, /* a GPU takes multiples of 16 */
+    GK_MAX_HEAD_DIM = 512, /* a GPU takes multiples of 16 */
     GK_NARROW_HEAD = 128,  /* a wider head is cut into slices of this size */
     GK_SUM_TILE = 128,     /* logits in one gk_tile_sum */
     GK_CUDA_ALIGN = 16,    /* bytes, for pointers and row strides */
@@ -107,7 +107,7 @@ typedef enum { GK_SILU, GK_GELU /* by tanh */ } gk_activation;
 #define GK_GELU_CUBIC 0.0713548163F
 
 /* out = residual / rms(residual) * gain. With `tokens`, the residual is first set to their lines of `table`.
- * Before the norm it is multiplied by `rescale`, in place. */
+ * Before the norm it is multiplied by `rescale`, in place. With no gain there is no norm: out = residual. */
 typedef struct {
     void *out;             /* [rows, width] */
     float *residual;       /* [rows, width] */
@@ -129,6 +129,29 @@ typedef struct {
     float eps;
     gk_norm_params then;
 } gk_add_norm_params;
+
+/* A gate on each token's own input to one layer:
+ * gates = activation(gates) * scale * (projected / rms(projected) * gain + table_scale * the token's line of `table`)
+ */
+typedef struct {
+    void *gates;           /* [rows, width] */
+    const void *projected; /* [rows, stride], of which the layer has `width` columns from `first` on */
+    gk_values table;       /* [vocab, stride], likewise */
+    const int32_t *tokens; /* [rows] */
+    int64_t token_stride;
+    gk_values gain; /* [width] */
+    float eps, scale, table_scale;
+    int32_t rows, width, first, stride;
+    gk_activation activation;
+    gk_dtype dtype;
+} gk_token_gate_params;
+
+/* logits = cap * tanh(logits / cap) */
+typedef struct {
+    float *logits;
+    int64_t count;
+    float cap;
+} gk_cap_params;
 
 typedef struct {
     const void *weight;  /* [n, k] */
@@ -223,7 +246,7 @@ static inline int32_t gk_output_width(const gk_linear_params *p) {
 
 /* One layer's new tokens and its cache. Each q and k head is RMS-normed if it has a gain, then
  * elements (i, i + rotated / 2), i < rotated / 2, are turned by the fp32 angle position * inv_freq[i] and multiplied
- * by rope_scale. */
+ * by rope_scale. In decode k and v may be NULL, if the cache has the new tokens' already. */
 typedef struct {
     void *q;                              /* [tokens, q_heads, head_dim] */
     void *k, *v;                          /* [tokens, kv_heads, head_dim] */
@@ -235,6 +258,7 @@ typedef struct {
     int32_t q_heads, kv_heads, head_dim;
     int32_t q_step;  /* between the heads of q: head_dim, or twice that if each is followed by its output gate */
     int32_t rotated; /* at most head_dim */
+    bool norms_v;    /* each head of v is divided by its RMS. Only a rollout's ops do that */
     gk_dtype dtype;
 } gk_heads;
 
@@ -489,6 +513,8 @@ typedef struct gk_backend {
 
     gk_status (*norm)(gk_context *ctx, const gk_norm_params *p);
     gk_status (*add_norm)(gk_context *ctx, const gk_add_norm_params *p);
+    gk_status (*token_gate)(gk_context *ctx, const gk_token_gate_params *p);
+    gk_status (*cap)(gk_context *ctx, const gk_cap_params *p);
     gk_status (*linear)(gk_context *ctx, const gk_linear_params *p);
     gk_status (*rope_store)(gk_context *ctx, const gk_rope_store_params *p);
     gk_status (*gather)(gk_context *ctx, const gk_gather_params *p);

@@ -85,7 +85,9 @@ static PyObject *engine_load(PyObject *object, PyObject *args) {
     gk_read_model(&call, weights, &model);
     gk_view table = GK_VIEW(&call, tuned, "tuned", GK_INT32 | GK_ON_HOST, GK_ANY, sizeof(gk_tuned) / sizeof(int32_t));
     model.tuned = table.data, model.tuned_count = (int32_t)table.shape[0];
-    if (gk_call_open(&call, queue)) gk_check_heads(&call, model.q_heads, model.kv_heads, model.head_dim);
+    const bool opened = gk_call_open(&call, queue);
+    for (const gk_head_shape *h = model.heads; opened && h < model.heads + 2; h++)
+        gk_check_heads(&call, h->q_heads, h->kv_heads, h->head_dim);
     const gk_layer *unused = self->engine.model.layers;
     if (!call.failed) gk_call_check(&call, gk_engine_load(&call.ctx, &self->engine, &model));
     free((void *)(call.failed ? model.layers : unused));

@@ -98,6 +98,7 @@ int gk_add_layer(PyObject *module) {
     const bool failed = PyModule_AddIntConstant(module, "MOST_ADAPTERS", GK_MOST_ADAPTERS) < 0 ||
                         PyModule_AddIntConstant(module, "WIDTH_STEP", GK_WIDTH_STEP) < 0 ||
                         PyModule_AddIntConstant(module, "GPU_DELTA_DIM", GK_GPU_DELTA_DIM) < 0 ||
+                        PyModule_AddIntConstant(module, "HELD_UPDATES", GK_HELD_UPDATES) < 0 ||
                         PyModule_AddIntConstant(module, "MAX_WIDTH", GK_MAX_WIDTH) < 0;
     return failed ? -1 : PyModule_AddFunctions(module, functions);
 }

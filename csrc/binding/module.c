@@ -1,5 +1,5 @@
 /* Module `_grpokern`: its set-up, and what it can say about its back ends. */
-#include "binding.h"
+#include "request.h"
 
 PyObject *gk_add_type(PyObject *module, PyType_Spec *spec) {
     PyObject *type = PyType_FromModuleAndSpec(module, spec, NULL);
@@ -81,6 +81,8 @@ static void release(void *module) { (void)clear(module); }
 
 static PyMethodDef functions[] = {
     {"backends", backends, METH_NOARGS, "backends()\n--\n\nThe names of the back ends that were built."},
+    {"packed_ids", gk_packed_ids, METH_O,
+     "packed_ids(ids, /)\n--\n\nA list of plain token ids as an int32 array, or None for anything else."},
     {"describe", describe, METH_VARARGS,
      "describe(backend, device, queue, /)\n--\n\nNames a device, or raises with the reason that it can't be used."},
     {0},

@@ -109,6 +109,24 @@ void gk_read_request(gk_call *call, PyObject *tuple, gk_request *request) {
     request->spellings = lists_of(call, spellings, "spellings", GK_UINT8, 0);
 }
 
+PyObject *gk_packed_ids(PyObject *Py_UNUSED(module), PyObject *ids) {
+    if (!PyList_CheckExact(ids)) Py_RETURN_NONE;
+    if (PyArray_ImportNumPyAPI() < 0) return NULL;
+    npy_intp count = PyList_Size(ids);
+    PyObject *array = PyArray_EMPTY(1, &count, NPY_INT32, 0);
+    for (npy_intp i = 0; array && i < count; i++) {
+        PyObject *item = i < PyList_Size(ids) ? PyList_GetItem(ids, i) : Py_None;
+        int overflow = 0;
+        const long id = PyLong_CheckExact(item) ? PyLong_AsLongAndOverflow(item, &overflow) : -1;
+        if (id < 0 || id > INT32_MAX) {
+            Py_DECREF(array);
+            Py_RETURN_NONE;
+        }
+        ((int32_t *)PyArray_DATA((PyArrayObject *)array))[i] = (int32_t)id;
+    }
+    return array;
+}
+
 static void *row_at(PyObject *array, int32_t row) { return PyArray_GETPTR1((PyArrayObject *)array, row); }
 
 PyObject *gk_results_of(const gk_request *request) {

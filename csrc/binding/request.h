@@ -10,5 +10,7 @@
 void gk_read_request(gk_call *call, PyObject *tuple, gk_request *request);
 /* The fields of a grpokern._rollout.request.Drawn, for a request that ended well. */
 PyObject *gk_results_of(const gk_request *request);
+/* A list of plain ints from 0 to INT32_MAX as an array, or None for anything else. */
+PyObject *gk_packed_ids(PyObject *module, PyObject *ids);
 
 #endif

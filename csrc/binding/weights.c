@@ -56,8 +56,7 @@ static gk_block block_of(gk_call *call, PyObject *tuple, gk_model *m, const expe
                          int64_t mixed) {
     PyObject *norm, *in, *out, *after;
     gk_block block = {0};
-    if (!GK_UNPACK(call, tuple, "(O!OOfO)", &PyTuple_Type, &norm, &in, &out, &block.residual_scale, &after))
-        return block;
+    if (!GK_UNPACK(call, tuple, "(OOOfO)", &norm, &in, &out, &block.residual_scale, &after)) return block;
     block.norm = norm_of(call, norm, "norm", m->width);
     block.after = norm_of(call, after, "norm of the output", m->width);
     block.in = projection_of(call, in, m, m->width, ins);
@@ -72,25 +71,42 @@ static void refuse(gk_call *call, const char *fault) {
     gk_call_fail(call, state->unsupported_error, "%s%s, which is not supported", call->prefix, fault);
 }
 
+/* Gives layer `index` room in the cache, or finds the layer whose keys it borrows. */
+static size_t cache_of(gk_call *call, gk_model *m, const gk_attention *a, int32_t index) {
+    if (!a->borrows) {
+        m->kv_layers++, m->page_bytes += gk_page_bytes(m, a->slides);
+        return m->page_bytes - gk_page_bytes(m, a->slides);
+    }
+    while (index-- > 0) {
+        const gk_layer *lender = &m->layers[index];
+        if (gk_holds_keys(lender) && lender->attention.slides == a->slides) return lender->attention.cache_at;
+    }
+    refuse(call, "keys come from no layer before it");
+    return 0;
+}
+
 /* The first layer of a kind sets the heads, and the others must match. */
 static gk_attention attention_of(gk_call *call, PyObject *tuple, gk_model *m, gk_block *mixer) {
     PyObject *block, *q_norm, *k_norm, *inv_freq;
     gk_attention a = {0};
-    int q_heads, kv_heads, head_dim, window, gated;
-    if (!GK_UNPACK(call, tuple, "(OiiifOOOfip)", &block, &q_heads, &kv_heads, &head_dim, &a.scale, &q_norm, &k_norm,
-                   &inv_freq, &a.rope_scale, &window, &gated)) {
+    int q_heads, kv_heads, head_dim, window, gated, norms_v, borrows;
+    if (!GK_UNPACK(call, tuple, "(OiiifOOOfippp)", &block, &q_heads, &kv_heads, &head_dim, &a.scale, &q_norm, &k_norm,
+                   &inv_freq, &a.rope_scale, &window, &gated, &norms_v, &borrows)) {
         return a;
     }
     if (q_heads < 1 || kv_heads < 1 || head_dim < 2) gk_call_fail(call, PyExc_ValueError, "model: it has no heads");
-    if (m->head_dim == 0) m->q_heads = q_heads, m->kv_heads = kv_heads, m->head_dim = head_dim;
-    if (q_heads != m->q_heads || kv_heads != m->kv_heads || head_dim != m->head_dim)
+    a.slides = window > 0, a.gated = gated, a.norms_v = norms_v, a.borrows = borrows;
+    gk_head_shape *kind = &m->heads[a.slides];
+    if (kind->head_dim == 0) *kind = (gk_head_shape){q_heads, kv_heads, head_dim};
+    if (q_heads != kind->q_heads || kv_heads != kind->kv_heads || head_dim != kind->head_dim)
         refuse(call, "heads are not those of the layers before it");
-    a.slides = window > 0, a.gated = gated;
     if (m->window == 0 && a.slides) m->window = window;
     if (a.slides && window != m->window) refuse(call, "sliding window is not that of the layers before it");
     const int64_t q_width = (int64_t)q_heads * head_dim, kv_width = (int64_t)kv_heads * head_dim;
-    const expected ins[] = {
-        {"query matrix", q_width << a.gated}, {"key matrix", kv_width}, {"value matrix", kv_width}, {0}};
+    const expected ins[] = {{"query matrix", q_width << a.gated},
+                            {borrows ? NULL : "key matrix", kv_width},
+                            {"value matrix", kv_width},
+                            {0}};
     *mixer = block_of(call, block, m, ins, "output matrix", q_width);
     const gk_norm q = norm_of(call, q_norm, "query norm", head_dim), k = norm_of(call, k_norm, "key norm", head_dim);
     a.q_gain = q.gain, a.k_gain = k.gain, a.head_eps = q.gain.data ? q.eps : k.eps;
@@ -125,29 +141,54 @@ static gk_delta_weights delta_of(gk_call *call, PyObject *tuple, gk_model *m, gk
 }
 
 static gk_layer layer_of(gk_call *call, PyObject *tuple, gk_model *m, int32_t index) {
-    PyObject *mixer, *mlp;
+    PyObject *mixer, *mlp, *token_gate;
     int gelu, recurrent;
     gk_layer layer = {0};
-    if (!GK_UNPACK(call, tuple, "(OOpp)", &mixer, &mlp, &gelu, &recurrent)) return layer;
+    if (!GK_UNPACK(call, tuple, "(OOppOf)", &mixer, &mlp, &gelu, &recurrent, &token_gate, &layer.output_scale))
+        return layer;
     layer.activation = gelu ? GK_GELU : GK_SILU;
-    layer.recurrent = recurrent, layer.place = recurrent ? index - m->kv_layers : m->kv_layers++;
+    layer.recurrent = recurrent, layer.place = index - m->kv_layers;
     if (recurrent) {
         layer.delta = delta_of(call, mixer, m, &layer.mixer);
     } else {
         layer.attention = attention_of(call, mixer, m, &layer.mixer);
+        layer.attention.cache_at = cache_of(call, m, &layer.attention, index);
+    }
+    if (!layer.attention.borrows && m->storing_layers++ < index)
+        refuse(call, "keys come after a layer that borrows its own");
+    if (m->layer_inputs.projection.count > 0) {
+        layer.token_gate = block_of(call, token_gate, m, (expected[]){{"gate on its input", GK_ANY}, {0}},
+                                    "projection of its input", GK_ANY);
     }
     layer.mlp = block_of(call, mlp, m, (expected[]){{"gate matrix", GK_ANY}, {"up matrix", GK_ANY}, {0}}, "down matrix",
                          GK_ANY);
     m->max_mixer_width = (int32_t)gk_max(m->max_mixer_width, gk_outputs(&layer.mixer.in));
-    m->max_mixed = (int32_t)gk_max(m->max_mixed, layer.mixer.out.k);
+    m->max_mixed = (int32_t)gk_max(m->max_mixed, gk_max(layer.mixer.out.k, layer.token_gate.out.k));
     m->max_mlp_width = (int32_t)gk_max(m->max_mlp_width, layer.mlp.out.k);
     return layer;
 }
 
+/* `tuple` may be None. Returns the width of one layer's. */
+static int32_t read_layer_inputs(gk_call *call, PyObject *tuple, gk_model *m) {
+    PyObject *projection, *table, *norm;
+    gk_layer_inputs *in = &m->layer_inputs;
+    int width;
+    if (tuple == Py_None || !GK_UNPACK(call, tuple, "(OOO!iff)", &projection, &table, &PyTuple_Type, &norm, &width,
+                                       &in->scale, &in->table_scale))
+        return 0;
+    const int64_t all = (int64_t)m->layer_count * width;
+    in->projection =
+        projection_of(call, projection, m, m->width, (expected[]){{"projection for the layers", all}, {0}});
+    in->table =
+        gk_values_in(GK_VIEW(call, table, "embedding for the layers", GK_COMPUTE | GK_OR_FLOAT32, m->vocab, all));
+    in->norm = norm_of(call, norm, "norm for the layers", width);
+    return width;
+}
+
 void gk_read_model(gk_call *call, PyObject *weights, gk_model *m) {
-    PyObject *embedding, *tensors, *final_norm, *head;
-    if (!GK_UNPACK(call, weights, "(OfO!O!Of)", &embedding, &m->embedding_scale, &PyTuple_Type, &tensors, &PyTuple_Type,
-                   &final_norm, &head, &m->logit_scale)) {
+    PyObject *embedding, *tensors, *final_norm, *head, *layer_inputs;
+    if (!GK_UNPACK(call, weights, "(OfO!O!OffO)", &embedding, &m->embedding_scale, &PyTuple_Type, &tensors,
+                   &PyTuple_Type, &final_norm, &head, &m->logit_scale, &m->logit_cap, &layer_inputs)) {
         return;
     }
     m->layer_count = (int32_t)PyTuple_Size(tensors);
@@ -161,6 +202,8 @@ void gk_read_model(gk_call *call, PyObject *weights, gk_model *m) {
     m->final_norm = norm_of(call, final_norm, "final norm", m->width);
     m->head = projection_of(call, head, m, m->width, (expected[]){{"head", m->vocab}, {0}});
     m->logit_scale = scale_of(call, m->logit_scale, "scale of the logits");
+    if (m->logit_cap != 0) (void)scale_of(call, m->logit_cap, "cap on the logits");
+    const int32_t input_width = read_layer_inputs(call, layer_inputs, m);
     m->dtype = call->dtype;
 
     gk_layer *layers = calloc((size_t)m->layer_count, sizeof *layers);
@@ -171,9 +214,15 @@ void gk_read_model(gk_call *call, PyObject *weights, gk_model *m) {
     for (int32_t i = 0; layers && !call->failed && i < m->layer_count; i++) {
         (void)snprintf(prefix, sizeof prefix, "model: layer %d's ", i);
         layers[i] = layer_of(call, PyTuple_GetItem(tensors, i), m, i);
+        if (layers[i].token_gate.out.k != input_width) refuse(call, "gate does not fit its input");
     }
     call->prefix = "model: ";
     if (m->kv_layers == 0) refuse(call, "none of its layers attends");
-    if (gk_page_bytes(m) < (size_t)m->state_dim * sizeof(float)) refuse(call, "its heads of attention are too small");
+    for (int kind = 0; kind < 2; kind++) {
+        if (m->heads[kind].head_dim == 0) m->heads[kind] = m->heads[!kind];
+    }
+    if (m->state_dim > 0 && gk_heads_differ(m)) refuse(call, "its layers of attention differ beside recurrent ones");
+    if (gk_page_bytes(m, false) < (size_t)m->state_dim * sizeof(float))
+        refuse(call, "its heads of attention are too small");
     call->prefix = "";
 }

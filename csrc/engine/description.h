@@ -6,6 +6,8 @@
 #include "base.h"
 #include "delta.h"
 
+#include <string.h>
+
 typedef struct {
     gk_values gain;
     float eps;
@@ -30,23 +32,40 @@ typedef struct {
 } gk_block;
 
 typedef struct {
+    int32_t q_heads, kv_heads, head_dim;
+} gk_head_shape;
+
+typedef struct {
     gk_values q_gain, k_gain; /* or NULL */
     const float *inv_freq;    /* or NULL, in a layer without RoPE */
     float head_eps, rope_scale, scale;
     int32_t rotated; /* elements of a head */
     bool gated;      /* each head of q is followed by the gate on its output */
     bool slides;     /* it has the model's window */
+    bool norms_v;
+    bool borrows;    /* it has only queries, for the keys of the last layer before it that slides as it does */
+    size_t cache_at; /* the bytes of a page in all the layers before the one that holds its keys */
 } gk_attention;
 
 typedef struct {
     gk_block mixer; /* `in` gives q, k and v, or what gk_delta_params takes */
     bool recurrent; /* the mixer is the gated delta rule */
-    int32_t place;  /* among the layers of its kind */
+    int32_t place;  /* among the recurrent ones */
     gk_attention attention;
     gk_delta_weights delta;
     gk_block mlp; /* SwiGLU: `in` gives the gate, then what it gates */
     gk_activation activation;
+    gk_block token_gate; /* if the model has layer inputs. It has no first norm, and f is gk_token_gate_params' */
+    float output_scale;  /* of the whole residual, at the end */
 } gk_layer;
+
+/* What gk_token_gate_params takes, for all layers. */
+typedef struct {
+    gk_projection projection; /* of the scaled embedding. Its count is 0 in a model with none of this */
+    gk_values table;
+    gk_norm norm;
+    float scale, table_scale;
+} gk_layer_inputs;
 
 /* The tiling for products of one shape. `n` counts the columns of `out`. */
 typedef struct {
@@ -59,11 +78,15 @@ typedef struct {
     gk_values embedding;
     gk_norm final_norm;
     gk_projection head;
+    gk_layer_inputs layer_inputs;
     float embedding_scale, logit_scale;
+    float logit_cap; /* or 0. It comes before their scale */
     int32_t layer_count, vocab, width;
-    int32_t q_heads, kv_heads, head_dim; /* of all attention: the cache has one size of page, and a step one plan */
-    int32_t kv_layers;                   /* that attend */
-    int32_t key_heads, value_heads, state_dim;                   /* of all the others */
+    gk_head_shape heads[2]; /* of attention without the window, and with it. Alike if the model has only one kind */
+    size_t page_bytes;      /* of a cache page in all layers */
+    int32_t kv_layers;      /* that hold keys */
+    int32_t storing_layers; /* those that hold keys or states, which come first */
+    int32_t key_heads, value_heads, state_dim;                   /* of the recurrent layers */
     int32_t window;                                              /* of the layers that have one, or 0 */
     int32_t max_mixer_width, max_mixed, max_mlp_width, max_rank; /* over the layers */
     gk_dtype dtype;
@@ -71,16 +94,23 @@ typedef struct {
     int32_t tuned_count;
 } gk_model;
 
+static inline bool gk_holds_keys(const gk_layer *layer) { return !layer->recurrent && !layer->attention.borrows; }
+
+static inline bool gk_heads_differ(const gk_model *m) { return memcmp(m->heads, m->heads + 1, sizeof *m->heads) != 0; }
+
 /* Bytes that one cache page takes in one layer. */
-static inline size_t gk_page_bytes(const gk_model *m) {
-    return (size_t)m->kv_heads * 2 * GK_PAGE * (size_t)m->head_dim * gk_dtype_size(m->dtype);
+static inline size_t gk_page_bytes(const gk_model *m, bool slides) {
+    return (size_t)m->heads[slides].kv_heads * 2 * GK_PAGE * (size_t)m->heads[slides].head_dim *
+           gk_dtype_size(m->dtype);
 }
 
-/* The pages that hold one sequence's recurrent state, or 0 if there is none. */
+/* The pages that hold one sequence's recurrent state, or 0 if there is none. With one, all heads are alike. */
 static inline int32_t gk_state_pages(const gk_model *m) {
-    const int64_t lines = (int64_t)(m->layer_count - m->kv_layers) * m->value_heads * (m->state_dim + GK_EXTRA_LINES);
+    const int64_t lines =
+        (int64_t)(m->storing_layers - m->kv_layers) * m->value_heads * (m->state_dim + GK_EXTRA_LINES);
     if (lines == 0) return 0;
-    return (int32_t)gk_ceil_div(lines, (int64_t)(gk_page_bytes(m) / sizeof(float)) / m->state_dim * m->kv_layers);
+    return (int32_t)gk_ceil_div(lines,
+                                (int64_t)(gk_page_bytes(m, false) / sizeof(float)) / m->state_dim * m->kv_layers);
 }
 
 #endif

@@ -16,6 +16,7 @@ static gk_workspace lay_out(const gk_context *ctx, const gk_model *m, int32_t to
     gk_workspace w = {0};
     w.residual = gk_carve(&w.bytes, rows * (size_t)m->width * sizeof(float));
     w.hidden = gk_carve(&w.bytes, rows * (size_t)m->width * element);
+    w.projected = gk_carve(&w.bytes, rows * (size_t)gk_outputs(&m->layer_inputs.projection) * element);
     w.squares = gk_carve(&w.bytes, decode ? rows * (size_t)(m->width / GK_NARROWEST_TILE + 4) * sizeof(float) : 0);
     w.linear = gk_carve(&w.bytes, ctx->backend->linear_scratch(block, widest + m->max_rank, m->max_mlp_width));
     w.low = gk_carve(&w.bytes, (size_t)(block * m->max_rank) * element);
@@ -108,19 +109,19 @@ typedef struct {
     const gk_projection *projection;
     gk_linear_kind kind;
     float unit;
+    float scale; /* of the true residual, before the norm */
 } consumer;
 
 static consumer start_of(const gk_block *block, gk_linear_kind kind) {
-    return (consumer){block->norm, &block->in, kind, block->residual_scale};
+    return (consumer){block->norm, &block->in, kind, block->residual_scale, 1};
 }
 
 static float eps_of(consumer next) { return next.norm.eps / (next.unit * next.unit); }
 
-/* Norms the residual into `hidden`. With no block that has just `ended`, it starts the residual from the embedding. */
+/* Norms the residual into `hidden`. A pass's first starts the residual from the embedding. `ended` may be NULL. */
 static gk_status norm(gk_forward *f, const gk_block *ended, consumer next) {
-    const bool first = !ended;
-    f->norms++;
-    const float rescale = (first ? f->model->embedding_scale : f->unit) / next.unit;
+    const bool first = f->norms++ == 0;
+    const float rescale = (first ? f->model->embedding_scale : f->unit) * next.scale / next.unit;
     f->unit = next.unit;
     gk_announce_op(f, first ? "embed" : "norm");
     const gk_norm_params p = {
@@ -136,7 +137,7 @@ static gk_status norm(gk_forward *f, const gk_block *ended, consumer next) {
         .width = f->model->width,
         .dtype = f->model->dtype,
     };
-    if (first || !ended->after.gain.data) return f->ctx->backend->norm(f->ctx, &p);
+    if (!ended || !ended->after.gain.data) return f->ctx->backend->norm(f->ctx, &p);
     return f->ctx->backend->add_norm(f->ctx,
                                      &(gk_add_norm_params){p.residual, p.out, ended->after.gain, ended->after.eps, p});
 }
@@ -145,7 +146,7 @@ static gk_status norm(gk_forward *f, const gk_block *ended, consumer next) {
 static bool can_share_norm(gk_forward *f, const gk_block *ending, consumer next) {
     const int32_t rows = f->pass->tokens;
     return f->decode && !ending->after.gain.data && f->norms >= WHOLE_NORMS && f->model->dtype == GK_BF16 &&
-           next.unit == f->unit &&
+           next.norm.gain.data && next.scale == 1 && next.unit == f->unit &&
            rows <= (next.kind == GK_LINEAR_LOGITS ? GK_HEAD_ROWS : f->ctx->backend->block_rows) &&
            is_fused(product_of(f, &ending->out, rows, GK_LINEAR_RESIDUAL)) &&
            is_fused(product_of(f, next.projection, rows, next.kind));
@@ -178,52 +179,90 @@ static gk_status end_block(gk_forward *f, const gk_block *block, const void *x, 
     return multiply(f, residual + (int64_t)row * f->model->width, projection, x, p, &following);
 }
 
+static gk_status project_hidden(gk_forward *f, size_t to, const gk_projection *projection, const char *op) {
+    gk_announce_op(f, op);
+    for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row)) {
+        GK_TRY(multiply(f, gk_row_of(f, to, row, gk_outputs(projection)), projection,
+                        gk_row_of(f, f->at.hidden, row, f->model->width),
+                        product_of(f, projection, block_at(f, row), GK_LINEAR_CONCAT), NULL));
+    }
+    return GK_OK;
+}
+
 gk_status gk_forward_begin(gk_forward *f, gk_context *ctx, const gk_model *m, const gk_pass *pass, bool decode) {
     *f = (gk_forward){.ctx = ctx,
                       .model = m,
                       .pass = pass,
                       .at = lay_out(ctx, m, pass->tokens, pass->lent, decode),
                       .decode = decode};
-    return pass->tokens > 0 ? norm(f, NULL, start_of(&m->layers[0].mixer, GK_LINEAR_CONCAT)) : GK_OK;
+    if (pass->tokens == 0) return GK_OK;
+    if (m->layer_inputs.projection.count > 0) {
+        GK_TRY(norm(f, NULL, (consumer){.unit = 1, .scale = 1}));
+        GK_TRY(project_hidden(f, f->at.projected, &m->layer_inputs.projection, "token_gate"));
+    }
+    return norm(f, NULL, start_of(&m->layers[0].mixer, GK_LINEAR_CONCAT));
 }
 
 gk_status gk_before_mixer(gk_forward *f, const gk_layer *layer) {
-    const gk_model *m = f->model;
-    const int64_t stride = gk_outputs(&layer->mixer.in);
-    gk_announce_op(f, "qkv");
-    for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row)) {
-        GK_TRY(multiply(f, gk_row_of(f, f->at.qkv, row, stride), &layer->mixer.in,
-                        gk_row_of(f, f->at.hidden, row, m->width),
-                        product_of(f, &layer->mixer.in, block_at(f, row), GK_LINEAR_CONCAT), NULL));
-    }
-    return GK_OK;
+    return project_hidden(f, f->at.qkv, &layer->mixer.in, "qkv");
 }
 
-gk_status gk_after_mixer(gk_forward *f, const gk_layer *layer) {
-    const gk_model *m = f->model;
-    const gk_block *mixer = &layer->mixer;
-    consumer next = start_of(&layer->mlp, GK_LINEAR_SWIGLU);
-    bool shared = can_share_norm(f, mixer, next);
-    gk_announce_op(f, "o");
-    for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row)) {
-        GK_TRY(end_block(f, mixer, gk_row_of(f, f->at.attended, row, mixer->out.k), row, next, shared));
-    }
-    if (!shared) GK_TRY(norm(f, mixer, next));
-
-    next = layer + 1 < m->layers + m->layer_count ? start_of(&layer[1].mixer, GK_LINEAR_CONCAT)
-                                                  : (consumer){m->final_norm, &m->head, GK_LINEAR_LOGITS, f->unit};
-    shared = can_share_norm(f, &layer->mlp, next);
+static gk_status run_mlp(gk_forward *f, const gk_layer *layer, consumer next) {
+    const bool shared = can_share_norm(f, &layer->mlp, next);
     for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row)) {
         char *mlp = f->pass->workspace + f->at.mlp;
         gk_announce_op(f, "gate_up");
         gk_linear_params gated = product_of(f, &layer->mlp.in, block_at(f, row), GK_LINEAR_SWIGLU);
         gated.activation = layer->activation;
         const gk_linear_params down = product_of(f, &layer->mlp.out, gated.rows, ending_kind(&layer->mlp));
-        GK_TRY(multiply(f, mlp, &layer->mlp.in, gk_row_of(f, f->at.hidden, row, m->width), gated, &down));
+        GK_TRY(multiply(f, mlp, &layer->mlp.in, gk_row_of(f, f->at.hidden, row, f->model->width), gated, &down));
         gk_announce_op(f, "down");
         GK_TRY(end_block(f, &layer->mlp, mlp, row, next, shared));
     }
     return shared ? GK_OK : norm(f, &layer->mlp, next);
+}
+
+/* From the rows at `from` to the next product's input. */
+static gk_status finish_block(gk_forward *f, const gk_block *block, size_t from, consumer next) {
+    const bool shared = can_share_norm(f, block, next);
+    for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row))
+        GK_TRY(end_block(f, block, gk_row_of(f, from, row, block->out.k), row, next, shared));
+    return shared ? GK_OK : norm(f, block, next);
+}
+
+static gk_status run_token_gate(gk_forward *f, const gk_layer *layer, consumer next) {
+    const gk_layer_inputs *inputs = &f->model->layer_inputs;
+    const gk_token_gate_params p = {.gates = gk_row_of(f, f->at.attended, 0, 0),
+                                    .projected = gk_row_of(f, f->at.projected, 0, 0),
+                                    .table = inputs->table,
+                                    .tokens = f->pass->inputs,
+                                    .token_stride = f->pass->input_stride,
+                                    .gain = inputs->norm.gain,
+                                    .eps = inputs->norm.eps,
+                                    .scale = inputs->scale,
+                                    .table_scale = inputs->table_scale,
+                                    .rows = f->pass->tokens,
+                                    .width = layer->token_gate.out.k,
+                                    .first = (int32_t)(layer - f->model->layers) * layer->token_gate.out.k,
+                                    .stride = gk_outputs(&inputs->projection),
+                                    .activation = layer->activation,
+                                    .dtype = f->model->dtype};
+    GK_TRY(project_hidden(f, f->at.attended, &layer->token_gate.in, "token_gate"));
+    GK_TRY(f->ctx->backend->token_gate(f->ctx, &p));
+    return finish_block(f, &layer->token_gate, f->at.attended, next);
+}
+
+gk_status gk_after_mixer(gk_forward *f, const gk_layer *layer) {
+    const gk_model *m = f->model;
+    gk_announce_op(f, "o");
+    GK_TRY(finish_block(f, &layer->mixer, f->at.attended, start_of(&layer->mlp, GK_LINEAR_SWIGLU)));
+    consumer next = layer + 1 < m->layers + m->layer_count
+                        ? start_of(&layer[1].mixer, GK_LINEAR_CONCAT)
+                        : (consumer){m->final_norm, &m->head, GK_LINEAR_LOGITS, f->unit, 1};
+    next.scale = layer->output_scale;
+    if (layer->token_gate.in.count == 0) return run_mlp(f, layer, next);
+    GK_TRY(run_mlp(f, layer, start_of(&layer->token_gate, GK_LINEAR_CONCAT)));
+    return run_token_gate(f, layer, next);
 }
 
 gk_status gk_draw_tokens(gk_forward *f, gk_sample_params sample) {
@@ -236,12 +275,14 @@ gk_status gk_draw_tokens(gk_forward *f, gk_sample_params sample) {
     for (int32_t row = 0; row < pass->tokens; row += sample.row_count) {
         sample.row_count = (int32_t)gk_min(GK_HEAD_ROWS, block_at(f, row));
         gk_linear_params head = product_of(f, &m->head, sample.row_count, GK_LINEAR_LOGITS);
-        sample.summed = is_fused(head) && pass->inv_temperature > 0;
+        sample.summed = is_fused(head) && m->logit_cap == 0 && pass->inv_temperature > 0;
         head.fusion.tile_sums = sample.summed ? sample.tile_sums : NULL;
         head.fusion.inv_temperature = pass->inv_temperature;
         gk_announce_op(f, "head");
         GK_TRY(multiply(f, pass->workspace + f->at.logits, &m->head, gk_row_of(f, f->at.hidden, row, m->width), head,
                         NULL));
+        const gk_cap_params cap = {(float *)sample.logits, (int64_t)sample.row_count * m->vocab, m->logit_cap};
+        if (cap.cap > 0) GK_TRY(ctx->backend->cap(ctx, &cap));
         gk_announce_op(f, "sample");
         GK_TRY(ctx->backend->sample(ctx, &sample));
         sample.rows += sample.row_count;

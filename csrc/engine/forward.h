@@ -8,8 +8,9 @@ enum { GK_REMEMBERED = 16 }; /* shapes of product; a pass has about ten */
 
 /* Offsets in the workspace. */
 typedef struct {
-    size_t residual; /* fp32, which costs little and keeps 16-bit rounding from adding up over layers */
-    size_t hidden;   /* a norm's output */
+    size_t residual;  /* fp32, which costs little and keeps 16-bit rounding from adding up over layers */
+    size_t hidden;    /* a norm's output */
+    size_t projected; /* the layers' inputs */
     size_t squares, linear, low;
     size_t qkv, attended, mlp, logits, tile_sums, sampler; /* three lifetimes that share memory */
     size_t bytes;

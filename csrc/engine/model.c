@@ -10,25 +10,27 @@ double gk_flops_per_token(const gk_model *m) {
 static gk_heads heads_of(const gk_forward *f, const gk_layer *layer) {
     const gk_model *m = f->model;
     const gk_attention *attention = &layer->attention;
+    const gk_head_shape shape = m->heads[attention->slides];
     const int64_t stride = gk_outputs(&layer->mixer.in), q_width = layer->mixer.in.matrices[0].n;
     return (gk_heads){
         .q = gk_row_of(f, f->at.qkv, 0, 0),
-        .k = gk_row_of(f, f->at.qkv, 1, q_width),
-        .v = gk_row_of(f, f->at.qkv, 1, q_width + layer->mixer.in.matrices[1].n),
+        .k = attention->borrows ? NULL : gk_row_of(f, f->at.qkv, 1, q_width),
+        .v = attention->borrows ? NULL : gk_row_of(f, f->at.qkv, 1, q_width + layer->mixer.in.matrices[1].n),
         .q_stride = stride,
         .k_stride = stride,
         .v_stride = stride,
-        .cache = f->pass->arena + (size_t)layer->place * (size_t)f->pass->page_count * gk_page_bytes(m),
+        .cache = f->pass->arena + attention->cache_at * (size_t)f->pass->page_count,
         .q_gain = attention->q_gain,
         .k_gain = attention->k_gain,
         .inv_freq = attention->inv_freq,
         .eps = attention->head_eps,
         .rope_scale = attention->rope_scale,
-        .q_heads = m->q_heads,
-        .kv_heads = m->kv_heads,
-        .head_dim = m->head_dim,
-        .q_step = m->head_dim << attention->gated,
+        .q_heads = shape.q_heads,
+        .kv_heads = shape.kv_heads,
+        .head_dim = shape.head_dim,
+        .q_step = shape.head_dim << attention->gated,
         .rotated = attention->rotated,
+        .norms_v = attention->norms_v,
         .dtype = m->dtype,
     };
 }
@@ -53,17 +55,17 @@ static gk_status attend_chunk(const gk_forward *f, gk_heads heads, const gk_chun
     gk_dualkv_params attention = kind->params;
     attention.scale = scale;
     const int32_t lent = f->pass->lent;
-    const int64_t q_width = (int64_t)m->q_heads * m->head_dim;
+    const int64_t q_width = (int64_t)heads.q_heads * heads.head_dim;
     const size_t lent_bytes = (size_t)(lent * heads.q_stride) * gk_dtype_size(m->dtype);
     heads.q = (char *)heads.q - lent_bytes, heads.k = (char *)heads.k - lent_bytes,
     heads.v = (char *)heads.v - lent_bytes;
     if (lent > 0) GK_TRY(f->ctx->backend->gather(f->ctx, &(gk_gather_params){heads, kind->lent_slots, lent}));
     attention.q = (gk_strided){heads.q, heads.q_stride, heads.q_step};
-    attention.k = (gk_strided){heads.k, heads.k_stride, m->head_dim};
-    attention.v = (gk_strided){heads.v, heads.v_stride, m->head_dim};
+    attention.k = (gk_strided){heads.k, heads.k_stride, heads.head_dim};
+    attention.v = (gk_strided){heads.v, heads.v_stride, heads.head_dim};
     /* Lent tokens have no output, so theirs may lie over the end of qkv. */
     char *out = gk_row_of(f, f->at.attended, 0, 0) - (size_t)(lent * q_width) * gk_dtype_size(m->dtype);
-    attention.out = (gk_strided){out, q_width, m->head_dim};
+    attention.out = (gk_strided){out, q_width, heads.head_dim};
     return f->ctx->backend->dualkv_forward(f->ctx, &attention);
 }
 
@@ -73,7 +75,7 @@ static gk_status recur(const gk_forward *f, const gk_layer *layer, gk_delta_para
     p.out = gk_row_of(f, f->at.attended, 0, 0), p.in = gk_row_of(f, f->at.qkv, 0, 0),
     p.stride = gk_outputs(&layer->mixer.in);
     p.weights = layer->delta, p.layer = layer->place, p.dtype = m->dtype;
-    p.store = (gk_state_store){f->pass->arena, m->kv_layers, f->pass->page_count, (int32_t)gk_page_bytes(m)};
+    p.store = (gk_state_store){f->pass->arena, m->kv_layers, f->pass->page_count, (int32_t)gk_page_bytes(m, false)};
     p.key_heads = m->key_heads, p.value_heads = m->value_heads, p.dim = m->state_dim;
     return f->ctx->backend->delta(f->ctx, &p);
 }
@@ -88,7 +90,7 @@ static gk_status recur_by_level(const gk_forward *f, const gk_layer *layer, cons
 }
 
 static gk_status prefill_layer(gk_forward *f, const gk_layer *layer, const gk_chunk *chunk) {
-    const bool is_last = layer + 1 == f->model->layers + f->model->layer_count; /* only what it stores is needed */
+    const bool is_last = layer + 1 == f->model->layers + f->model->storing_layers; /* only what it stores is needed */
     GK_TRY(gk_before_mixer(f, layer));
     if (layer->recurrent) {
         GK_TRY(recur_by_level(f, layer, chunk));
@@ -109,7 +111,7 @@ gk_status gk_model_prefill(gk_context *ctx, const gk_model *m, const gk_pass *pa
     double queued = 0;
     gk_forward f;
     GK_TRY(gk_forward_begin(&f, ctx, m, pass, false));
-    for (const gk_layer *layer = m->layers; layer < m->layers + m->layer_count; layer++) {
+    for (const gk_layer *layer = m->layers; layer < m->layers + m->storing_layers; layer++) {
         if (pass->tokens > 0) {
             GK_TRY(prefill_layer(&f, layer, chunk));
         } else if (layer->recurrent) {

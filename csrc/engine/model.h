@@ -13,7 +13,7 @@ typedef struct {
     int32_t tokens;
     int32_t lent;    /* cached tokens that a prefill chunk attends to. They come first in its layout */
     char *workspace; /* gk_workspace_bytes for these tokens */
-    char *arena;     /* [layers, page_count, page] */
+    char *arena;     /* [page_count, page] for each layer that holds keys */
     int32_t page_count;
     int64_t prompt_keys;   /* that a decode step's plan reads for each KV head */
     float inv_temperature; /* of every row in a decode step, or 0 if they differ */

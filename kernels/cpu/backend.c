@@ -80,6 +80,8 @@ const gk_backend *gk_cpu_backend(void) {
         .sample_scratch = cpu_sample_scratch,
         .norm = gk_cpu_norm,
         .add_norm = gk_cpu_add_norm,
+        .token_gate = gk_cpu_token_gate,
+        .cap = gk_cpu_cap,
         .linear = gk_cpu_linear,
         .rope_store = gk_cpu_rope_store,
         .gather = gk_cpu_gather,

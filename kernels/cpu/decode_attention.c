@@ -34,13 +34,14 @@ static int64_t find_live_rows(int64_t *live, const gk_decode_attention_params *p
 /* No other task reads this slot: only the item that covers the new token reaches it. */
 static void cache_new_token(const gk_simd *simd, const gk_heads *heads, int64_t row, int64_t kv_head, int64_t page,
                             int64_t offset, const gk_rotation *rotation) {
+    if (!heads->k) return;
     const int64_t dim = heads->head_dim;
     const void *k = gk_at(heads->k, row * heads->k_stride + kv_head * dim, heads->dtype);
     const void *v = gk_at(heads->v, row * heads->v_stride + kv_head * dim, heads->dtype);
     float key[GK_MAX_HEAD_DIM];
     gk_rotate_head(simd, key, k, heads->k_gain, heads, rotation);
     simd->narrow(gk_cached(heads, page, offset, kv_head, GK_KEYS), key, dim, heads->dtype);
-    memcpy(gk_cached(heads, page, offset, kv_head, GK_VALUES), v, (size_t)dim * gk_dtype_size(heads->dtype));
+    gk_store_value(simd, gk_cached(heads, page, offset, kv_head, GK_VALUES), v, heads);
 }
 
 /* The first key is at `position`. */

@@ -11,7 +11,7 @@ static void norm_rows(const gk_worker *worker, const void *job, int64_t task) {
     const gk_simd *simd = worker->simd;
     const int64_t width = p->width;
     float *gain = worker->workspace, *line = gain + width;
-    gk_read_values(simd, gain, p->gain, 0, width, p->dtype);
+    if (p->gain.data) gk_read_values(simd, gain, p->gain, 0, width, p->dtype);
 
     for (int64_t row = task * TASK_ROWS; row < gk_min((task + 1) * TASK_ROWS, p->rows); row++) {
         float *residual = p->residual + row * width;
@@ -20,7 +20,7 @@ static void norm_rows(const gk_worker *worker, const void *job, int64_t task) {
         if (p->rescale != 1)
             for (int64_t i = 0; i < width; i++) residual[i] *= p->rescale;
         float inv_rms = 1 / sqrtf(simd->dot(residual, residual, width) / (float)width + p->eps);
-        for (int64_t i = 0; i < width; i++) line[i] = residual[i] * inv_rms * gain[i];
+        for (int64_t i = 0; i < width; i++) line[i] = p->gain.data ? residual[i] * inv_rms * gain[i] : residual[i];
         simd->narrow(gk_at(p->out, row * width, p->dtype), line, width, p->dtype);
     }
 }

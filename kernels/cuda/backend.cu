@@ -136,6 +136,8 @@ gk_backend make_table() {
     table.norm = norm;
     table.add_norm = add_norm;
     table.output_gate = output_gate;
+    table.token_gate = token_gate;
+    table.cap = cap;
     table.delta = delta;
     table.linear = linear;
     table.rope_store = rope_store;

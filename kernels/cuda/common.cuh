@@ -221,8 +221,10 @@ template <typename Body> gk_status with_plain_head(gk_dtype dtype, int head_dim,
 
 template <typename Body> gk_status with_general_head(gk_dtype dtype, int head_dim, Body body) {
     return with_dtype(dtype, [&](auto element) {
-        return head_dim <= GK_NARROW_HEAD ? body(element, Head<GK_NARROW_HEAD, true>{})
-                                          : body(element, Head<GK_MAX_HEAD_DIM, true>{});
+        const int slices = gk_head_slices(head_dim);
+        return slices == 1   ? body(element, Head<GK_NARROW_HEAD, true>{})
+               : slices == 2 ? body(element, Head<2 * GK_NARROW_HEAD, true>{})
+                             : body(element, Head<GK_MAX_HEAD_DIM, true>{});
     });
 }
 

@@ -11,9 +11,10 @@ constexpr int MOST_THREADS = 1024;
 template <typename T> __global__ void __launch_bounds__(MOST_THREADS) norm_kernel(const gk_norm_params p) {
     const int64_t row = static_cast<int64_t>(blockIdx.x) * p.width;
     const int first = threadIdx.x * 8, step = blockDim.x * 8;
-    float x[8], gain[8], squares = 0;
+    const bool norms = p.gain.data;
+    float x[8], gain[8] = {1, 1, 1, 1, 1, 1, 1, 1}, squares = 0;
     release_next_kernel();
-    if (first < p.width) load_gains8<T>(gain, p.gain, first);
+    if (first < p.width && norms) load_gains8<T>(gain, p.gain, first);
     wait_previous_kernel();
     const int64_t token = p.tokens ? p.tokens[blockIdx.x * p.token_stride] : 0;
 
@@ -29,9 +30,10 @@ template <typename T> __global__ void __launch_bounds__(MOST_THREADS) norm_kerne
         for (int j = 0; j < 8; j++) x[j] *= p.rescale, squares += x[j] * x[j];
         if (p.tokens || p.rescale != 1) store8(p.residual + row + i, x);
     }
-    float scale = rsqrtf(block_reduce(squares, 0.0F, Sum{}) / static_cast<float>(p.width) + p.eps);
+    const float scale = norms ? rsqrtf(block_reduce(squares, 0.0F, Sum{}) / static_cast<float>(p.width) + p.eps) : 1;
     for (int i = first; i < p.width; i += step) {
-        if (i != first) load8(x, p.residual + row + i), load_gains8<T>(gain, p.gain, i);
+        if (i != first) load8(x, p.residual + row + i);
+        if (i != first && norms) load_gains8<T>(gain, p.gain, i);
 #pragma unroll
         for (int j = 0; j < 8; j++) x[j] = x[j] * scale * gain[j];
         store8(static_cast<T *>(p.out) + row + i, x);
@@ -53,7 +55,7 @@ template <typename T> __global__ void __launch_bounds__(MOST_THREADS) add_norm_k
     };
     release_next_kernel();
     if (inside) load_gains8<T>(gain, p.gain, column);
-    if (inside && then.out) load_gains8<T>(next_gain, then.gain, column);
+    if (inside && then.gain.data) load_gains8<T>(next_gain, then.gain, column);
     wait_previous_kernel();
     if (inside) load8(x, p.before + at), load8(branch, static_cast<const T *>(p.branch) + at);
     float scale = inverse_rms(branch, p.eps);
@@ -61,9 +63,11 @@ template <typename T> __global__ void __launch_bounds__(MOST_THREADS) add_norm_k
     for (int i = 0; i < 8; i++) x[i] = inside ? (x[i] + branch[i] * scale * gain[i]) * then.rescale : 0;
     if (inside) store8(then.residual + at, x);
     if (!then.out) return;
-    scale = inverse_rms(x, then.eps);
+    if (then.gain.data) {
+        scale = inverse_rms(x, then.eps);
 #pragma unroll
-    for (int i = 0; i < 8; i++) x[i] = x[i] * scale * next_gain[i];
+        for (int i = 0; i < 8; i++) x[i] = x[i] * scale * next_gain[i];
+    }
     if (inside) store8(static_cast<T *>(then.out) + at, x);
 }
 

@@ -16,6 +16,8 @@ int32_t tilings(const gk_context *ctx, const gk_linear_params *p, gk_tiling all[
 
 gk_status norm(gk_context *ctx, const gk_norm_params *p);
 gk_status add_norm(gk_context *ctx, const gk_add_norm_params *p);
+gk_status token_gate(gk_context *ctx, const gk_token_gate_params *p);
+gk_status cap(gk_context *ctx, const gk_cap_params *p);
 gk_status linear(gk_context *ctx, const gk_linear_params *p);
 gk_status rope_store(gk_context *ctx, const gk_rope_store_params *p);
 gk_status gather(gk_context *ctx, const gk_gather_params *p);

@@ -118,4 +118,5 @@ def test_the_memory_estimate_adds_up_the_layers():
 def test_the_tuner_runs_any_family(family, tmp_path):
     tiny_model(family).config.save_pretrained(tmp_path)
     weights, layers = tune.random_weights(AutoConfig.from_pretrained(tmp_path), torch.float32, torch.device("cpu"))
-    assert len(weights.layers) == layers and tune.step_ms(weights, {}, 2) > 0
+    assert len(weights.layers) == layers - 2 * (family == "gemma4_text"), "all but those that borrow keys"
+    assert tune.step_ms(weights, {}, 2) > 0

@@ -7,11 +7,11 @@ from peft import LoraConfig, get_peft_model
 import grpokern
 from grpokern import UnsupportedError
 from models import assert_follows, hf_logprobs, joined, page_bytes, random_prompts, state_pages, tiny_model
-from passes import layer_calls
-from test_score import assert_matches_stock
+from passes import layer_calls, layers_on_the_pass
+from test_score import assert_matches_stock, assert_same_gradients, gradients, ours, stock
 from trees import random_tree
 
-SPECIAL = ["ministral", "gemma3_text", "phi3", "qwen3_5_text"]
+SPECIAL = ["ministral", "gemma3_text", "phi3", "qwen3_5_text", "gemma4_text"]
 
 
 @pytest.mark.parametrize("family", SPECIAL)
@@ -47,6 +47,60 @@ def test_preemption_with_a_mixer_whose_width_is_no_multiple_of_8(backend):
     out = grpokern.generate(model, random_prompts(18), n=3, max_new_tokens=90, kv_cache_bytes=room)
     assert out.stats.preemptions > 0
     assert_follows(model, out)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "final_logit_softcapping": None},
+        {"attention_k_eq_v": False, "num_attention_heads": 8, "num_key_value_heads": 1},
+    ],
+    ids=["large", "small"],
+)
+def test_the_other_forms_of_gemma_4(backend, settings):
+    model = tiny_model("gemma4_text", backend, **settings)
+    assert_follows(model, grpokern.generate(model, random_prompts(300, 7), n=5, max_new_tokens=40))
+
+
+def test_gemma_4_with_adapters_on_every_projection(backend):
+    lora = LoraConfig(r=4, lora_alpha=2, target_modules="all-linear", init_lora_weights=False)
+    model = get_peft_model(tiny_model("gemma4_text", backend), lora)
+    assert_follows(model, grpokern.generate(model, random_prompts(3, 20), n=2, max_new_tokens=9), dtype=backend.dtype)
+
+
+def test_an_engine_sees_a_layers_scale_change():
+    model, prompts = tiny_model("gemma4_text"), random_prompts(40)
+    with grpokern.Engine(model) as engine:
+        engine.generate(prompts, max_new_tokens=2)
+        model.model.layers[0].layer_scalar.data *= -2
+        assert_follows(model, engine.generate(prompts, max_new_tokens=4))
+
+
+def test_gemma_4_with_experts_is_refused():
+    model = tiny_model("gemma4_text", enable_moe_block=True, num_experts=2, top_k_experts=1, moe_intermediate_size=8)
+    with pytest.raises(UnsupportedError, match="this Gemma 4 has experts"):
+        grpokern.generate(model, [[1]])
+
+
+@pytest.mark.parametrize("trained", ["all", "not the head", "an adapter on the head"])
+def test_a_soft_cap(trained):
+    model = tiny_model("gemma3_text", final_logit_softcapping=2.0)
+    model.lm_head.requires_grad_(trained == "all")
+    if "adapter" in trained:
+        model = get_peft_model(model, LoraConfig(r=4, target_modules=["lm_head", "q_proj"], init_lora_weights=False))
+    out = grpokern.generate(model, random_prompts(3, 20), n=2, max_new_tokens=9, temperature=0.7)
+    assert_follows(model, out, 0.7)
+    rows = out.prompt_ids, out.completion_ids, 0.7
+    assert_matches_stock(model, rows[:2], 0.7)
+    # With no entropy in the loss, a frozen head finds its gradient in forward.
+    assert_same_gradients(*(gradients(model, method(model, *rows)[0].sum()) for method in (ours, stock)))
+
+
+def test_code_after_a_soft_cap_is_refused():
+    model = tiny_model("gemma3_text", final_logit_softcapping=2.0)
+    model.register_forward_hook(lambda _, __, out: type(out)(logits=1.1 * out.logits))
+    with pytest.raises(UnsupportedError, match="changes the logits"):
+        grpokern.score(model, [[1]], [[2]])
 
 
 def with_long_rope(switch):
@@ -116,7 +170,7 @@ def test_gradients_on_a_tree(family, on_modules):
         layer.mlp.register_forward_hook(lambda *_: None)
     with layer_calls() as calls:
         assert_matches_stock(model, random_tree(3, rows=8, stretch=30))
-    assert calls["recomputing"] == (0 if on_modules else len(model.model.layers))
+    assert calls["recomputing"] == (0 if on_modules else layers_on_the_pass(model))
 
 
 def test_a_recurrent_layer_never_runs_its_own_code_on_packed_rows():

@@ -15,13 +15,14 @@ import grpokern
 from grpokern._rollout import core
 from hub import hub, kernelized, on_a_gpu  # noqa: F401
 from models import FAMILIES, assert_follows, random_prompts, tiny_model
-from passes import layer_calls
+from passes import layer_calls, layers_on_the_pass
 from test_generate_errors import probe
 from test_score import assert_matches_stock, ragged
 
 pytestmark = pytest.mark.usefixtures("on_a_gpu")
 KINDS = {"RMSNorm", "SiLU", "rotary_pos_emb"}
 OTHER_KINDS = {"gemma3_text": {"GeluTanh", "rotary_pos_emb"}, "phi3": {"RMSNorm", "SiLU"}}
+OTHER_KINDS["gemma4_text"] = {"GeluTanh"}
 OTHER_KINDS["qwen3_5_text"] = {"SiLU", "RMSNormGated", "causal_conv1d_fn", "causal_conv1d_update"}
 OTHER_KINDS["qwen3_5_text"] |= {"chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"}
 NO_BACKWARD = {"SiLU", "GeluTanh", "fused_recurrent_gated_delta_rule"}
@@ -49,7 +50,7 @@ def test_rollouts_and_scores_in_either_mode(load, family):
         assert_follows(plain, grpokern.generate(model, random_prompts(3, 20), n=2, max_new_tokens=5))
         with layer_calls() as calls:
             assert_matches_stock(model, ragged(), stock_model=plain)
-        assert calls["backward"] == len(model.model.layers)
+        assert calls["backward"] == layers_on_the_pass(model)
         assert kernelized(model) == kinds - {"fused_recurrent_gated_delta_rule"}  # its module runs, with gradients
 
 

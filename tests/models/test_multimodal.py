@@ -14,7 +14,7 @@ from grpokern._cli import main
 from grpokern._perf import tune
 from models import assert_follows, joined, random_prompts
 from multimodal import KINDS, multimodal_model, processor, save_multimodal
-from passes import layer_calls
+from passes import layer_calls, layers_on_the_pass
 from runs import low_token, small_config
 from test_score import assert_matches_stock, ragged
 from trainers import (
@@ -55,13 +55,15 @@ def test_gradients(kind, lora):
         parameter.requires_grad &= "language_model" in name or "lm_head" in name
     with layer_calls() as calls:
         assert_matches_stock(model, ragged())
-    assert calls["backward"] == model.config.text_config.num_hidden_layers
+    assert calls["backward"] == layers_on_the_pass(model)
 
 
 @every_kind
 def test_patched_generate_takes_a_processors_text_and_names_its_images(kind):
     model, ids = multimodal_model(kind), torch.tensor([[1, 1, 5], [6, 7, 8]])
-    types = {"gemma3": ["token_type_ids"], "qwen3_5": ["mm_token_type_ids"]}.get(kind, [])
+    types = {"gemma3": ["token_type_ids"], "qwen3_5": ["mm_token_type_ids"], "gemma4": ["mm_token_type_ids"]}.get(
+        kind, []
+    )
     call = {"attention_mask": (ids > 1).long(), "max_new_tokens": 6} | dict.fromkeys(types, ids * 0)
     expected = model.generate(ids, **call)
     assert grpokern.patch(model, strict=True).generate(ids, **call).equal(expected)
@@ -80,7 +82,9 @@ def test_a_patched_model_still_sees_images():
         assert grpokern.patch(model).generate(**inputs, max_new_tokens=6).equal(expected)
 
 
-@pytest.mark.parametrize(("kind", "lora"), [("gemma3", False), ("qwen3_5", True), ("mistral3", True)])
+@pytest.mark.parametrize(
+    ("kind", "lora"), [("gemma3", False), ("qwen3_5", True), ("mistral3", True), ("gemma4", False)]
+)
 def test_a_patched_trainer_has_stocks_gradients(tmp_path, kind, lora):
     def trainer():
         given = {"model": multimodal_model(kind), "tokenizer": processor() if kind == "gemma3" else None}
@@ -94,7 +98,9 @@ def test_a_patched_trainer_has_stocks_gradients(tmp_path, kind, lora):
 
 
 @pytest.mark.filterwarnings("error:the model runs on transformers")
-@pytest.mark.parametrize(("kind", "rank"), [("qwen3_5", 0), ("qwen3_5", 2), ("gemma3", 0), ("mistral3", 2)])
+@pytest.mark.parametrize(
+    ("kind", "rank"), [("qwen3_5", 0), ("qwen3_5", 2), ("gemma3", 0), ("mistral3", 2), ("gemma4", 0)]
+)
 def test_a_saved_model_keeps_its_vision_weights_and_processor(tmp_path, kind, rank):
     start, run = save_multimodal(kind, tmp_path / "start"), tmp_path / "run"
     grpo.train(replace(small_config(start, run), lora_rank=rank, weight_decay=0.1, kl_coef=0.1), low_token, ROWS)
@@ -125,6 +131,20 @@ def test_images_in_prompts_and_data_are_refused(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_eval_refuses_images_for_a_model_that_it_loads_without_its_tower(tmp_path, capsys):
+    start, data = save_multimodal("qwen3_5", tmp_path / "start"), tmp_path / "data.jsonl"
+    data.write_text(json.dumps(ROWS[0] | {"answer": "1", "image": "a.png"}))
+    assert main(["eval", "--model", start, "--data", str(data), "--device", "cpu"]) != 0
+    assert "column 'image'" in capsys.readouterr().err
+
+
+def test_a_run_says_so_if_it_finds_no_processor_to_save(tmp_path):
+    start = save_multimodal("gemma3", tmp_path / "start")
+    (tmp_path / "start" / "preprocessor_config.json").unlink()
+    with pytest.warns(UserWarning, match="lacks the settings of a processor"):
+        grpo.train(replace(small_config(start, tmp_path / "run"), steps=1), low_token, ROWS)
+
+
 @every_kind
 def test_the_profiler_and_the_tuner(kind, tmp_path):
     multimodal_model(kind).config.save_pretrained(tmp_path)
@@ -132,4 +152,4 @@ def test_the_profiler_and_the_tuner(kind, tmp_path):
     assert main(["profile", "--model", str(tmp_path), "--random-weights", "--device", "cpu", *sizes]) == 0
     assert json.loads((tmp_path / "p.json").read_text())["update"]["why_no_ops"] is None
     weights, layers = tune.random_weights(AutoConfig.from_pretrained(tmp_path), torch.float32, torch.device("cpu"))
-    assert len(weights.layers) == layers
+    assert len(weights.layers) == (4 if kind == "gemma4" else layers)

@@ -103,13 +103,15 @@ def check(target, q_heads, kv_heads, head_dim, groups, *, norm=False, rope=True,
         assert stored_k[0, -steps:].isnan().all(), "another layer was written to"
 
 
-@pytest.mark.parametrize(("window", "head_dim"), [(1, 64), (16, 128), (37, 256), (600, 96)])
+@pytest.mark.parametrize(("window", "head_dim"), [(1, 64), (16, 128), (37, 256), (600, 96), (70, 512)])
 def test_a_window_is_counted_along_the_path(target, window, head_dim):
     groups = [(1100, [0, 15, 36, 590, 1300]), (21, [(300, [(5, [0, 3]), 20]), 17]), 0, 16]
     check(target, 6, 2, head_dim, groups, steps=2, window=window)
 
 
-@pytest.mark.parametrize(("head_dim", "share"), [(96, 1), (256, 1), (256, 0.25), (128, 0.75), (16, 1), (160, 0.5)])
+@pytest.mark.parametrize(
+    ("head_dim", "share"), [(96, 1), (256, 1), (256, 0.25), (128, 0.75), (16, 1), (160, 0.5), (512, 1), (320, 0.5)]
+)
 def test_other_head_sizes_and_partial_rope(target, head_dim, share):
     groups = [(300, [0, 15, 16, 40, 3, 5, 7, 9, 11, 2]), (17, [0, 800]), 1]
     check(target, 8, 2, head_dim, groups, norm=True, rope=share, rope_scale=1.2, steps=2)

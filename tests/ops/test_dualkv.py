@@ -146,6 +146,7 @@ def test_layouts(target, layout, heads):
         ("chain", 7, (3, 1, 64)),
         ("caterpillar", 17, (2, 1, 128)),
         ("forest", 33, (4, 2, 256)),
+        ("forest", 21, (3, 1, 512)),
     ],
     ids=str,
 )
@@ -183,6 +184,8 @@ def test_a_window_is_checked_shown_and_pickled():
         (4, 1, 256),
         (3, 1, 16),
         (2, 1, 144),
+        (8, 1, 512),
+        (3, 3, 272),
     ],
     ids=str,
 )
@@ -192,7 +195,7 @@ def test_head_ratios(target, heads):
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize("heads", [(14, 2, 64), (16, 4, 128), (8, 2, 256)], ids=str)
+@pytest.mark.parametrize("heads", [(14, 2, 64), (16, 4, 128), (8, 2, 256), (4, 2, 512)], ids=str)
 @pytest.mark.parametrize(
     "layout",
     [groups([700, *range(90, 250, 20)], [300, 257, 3, 400]), random_forest(1, 60, 130)],

@@ -27,6 +27,12 @@ def test_several_row_tiles(gpu, n):
     assert_follows(model, rollout(model, n, tokens=4))
 
 
+def test_a_prefill_large_enough_for_the_training_pass_products(gpu):
+    sizes = {"hidden_size": 1024, "intermediate_size": 1536, "num_attention_heads": 16, "num_key_value_heads": 4}
+    model = tiny_model("qwen3", gpu, **sizes, attention_bias=False, initializer_range=0.04)
+    assert_follows(model, grpokern.generate(model, random_prompts(2100, 1901), n=2, max_new_tokens=24))
+
+
 @pytest.mark.parametrize("rank", [4, 40])
 def test_adapters_are_divided_too(gpu, rank):
     names = ["q_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "lm_head"]

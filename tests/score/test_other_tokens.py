@@ -73,7 +73,7 @@ def assert_matches_stock(model, plain=None, tolerance=1e-4):
     assert (found - expected).norm() < tolerance * expected.norm()
 
 
-@pytest.mark.parametrize("family", ["qwen2", "granite"])
+@pytest.mark.parametrize("family", ["qwen2", "granite", "gemma4_text"])
 def test_values_and_gradients_match_stock(family):
     assert_matches_stock(tiny_model(family))
 

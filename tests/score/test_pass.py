@@ -13,7 +13,7 @@ import grpokern
 from grpokern._score import head, parameters
 from grpokern._score.layer import observed
 from models import FAMILIES, tiny_model
-from passes import layer_calls
+from passes import layer_calls, layers_on_the_pass
 from test_score import (
     assert_matches_stock,
     assert_same_gradients,
@@ -76,7 +76,8 @@ def test_each_gradient_on_each_path(target, family, lora, checkpointing):
         assert_matches_stock(model, rows) if target.dtype == torch.float32 else assert_each_as_near_as_stock(
             model, rows
         )
-    assert set(calls) == ({"forward", "recomputing"} if checkpointing else {"saving", "backward"})
+    expected = {"forward", "recomputing"} if checkpointing else {"saving", "backward"}
+    assert set(calls) == (expected if layers_on_the_pass(model) else set())
 
 
 @pytest.mark.parametrize("lora", [None, 8, 24, 72], ids=["fp32 weights", "rank 8", "rank 24", "ranks past a slab"])

@@ -1,5 +1,6 @@
 import copy
 import pickle
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import wraps
 
@@ -12,7 +13,7 @@ from transformers import AutoModelForCausalLM
 import grpokern
 from grpokern._score import chunks
 from models import FAMILIES, VOCAB, hf_logprobs, random_prompts, tiny_model
-from passes import layer_calls
+from passes import layer_calls, layers_on_the_pass
 
 
 class Watcher(TorchDispatchMode):
@@ -104,7 +105,7 @@ def test_every_gradient_matches_the_stock_model(family):
     model = tiny_model(family)
     with layer_calls() as calls:
         assert_matches_stock(model, ragged(), temperature=0.8)
-    assert calls == dict.fromkeys(["saving", "backward"], len(model.model.layers))
+    assert calls == Counter(["saving", "backward"] * layers_on_the_pass(model))
 
 
 @pytest.mark.parametrize(
@@ -469,7 +470,7 @@ def test_checkpointed_layers_run_twice_in_score_and_in_later_calls(family):
     model.gradient_checkpointing_enable()
     with layer_calls() as made:
         grpokern.score(model, [[1, 2]], [[3, 4]]).logprobs.sum().backward()
-    assert made == dict.fromkeys(["forward", "recomputing"], len(model.model.layers))
+    assert made == Counter(["forward", "recomputing"] * layers_on_the_pass(model))
 
     calls = []
     model.model.layers[0].input_layernorm.register_forward_hook(lambda *_: calls.append(1))

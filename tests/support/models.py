@@ -9,6 +9,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from grpokern._models.decoder import describe
+
 VOCAB = 211
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 2048}
@@ -17,6 +19,10 @@ DENSE = {"num_local_experts": 0, "mamba_n_heads": 4, "shared_intermediate_size":
 DELTA = {"num_hidden_layers": 3, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 # A head's output may be near 0, and its norm then magnifies rounding: at 1e-6, HF's own gradient is 1e-4 from fp64's.
 DELTA["rms_norm_eps"] = 1e-4
+# Two layers of each kind have keys, and the last two borrow.
+GEMMA4 = {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3, "num_kv_shared_layers": 2}
+GEMMA4 |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_double_wide_mlp": True, "sliding_window": 19}
+GEMMA4 |= {"hidden_size_per_layer_input": 24, "final_logit_softcapping": 4.0}
 
 # A row a family: its head size on a CPU and on a GPU, and settings that bring out what is special about it.
 ROWS = {
@@ -40,6 +46,7 @@ ROWS = {
     ),
     "phi3": (24, 96, {"sliding_window": 40, "partial_rotary_factor": 0.5}),
     "qwen3_5_text": (32, 256, DELTA | {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}),
+    "gemma4_text": (16, 256, GEMMA4),
 }
 FAMILIES = list(ROWS)
 
@@ -68,6 +75,11 @@ def tiny_model(family, target=None, **config):
     settings |= traits | config
     if "layer_types" in traits and "layer_types" not in config:
         settings["layer_types"] = list(islice(cycle(traits["layer_types"]), settings["num_hidden_layers"]))
+    if "num_kv_shared_layers" in settings:
+        settings = {
+            "global_head_dim": 2 * settings["head_dim"],
+            "vocab_size_per_layer_input": settings["vocab_size"],
+        } | settings
     if "num_local_experts" in settings:  # a hybrid's layers are Mamba's unless they are named
         settings.setdefault("layer_types", ["attention"] * settings["num_hidden_layers"])
     with torch.random.fork_rng(devices=[]):
@@ -80,6 +92,9 @@ def tiny_model(family, target=None, **config):
                     parameter.normal_(0.0 if is_offset else 1.0, 0.25)
                 if name.endswith("A_log"):  # from a state that lasts a whole row to one that is soon forgotten
                     parameter.copy_(torch.linspace(-6, 1, len(parameter)))
+            for layer in model.model.layers if "num_kv_shared_layers" in settings else ():
+                layer.layer_scalar.uniform_(0.5, 1.2)
+                layer.self_attn.q_norm.weight *= layer.self_attn.head_dim**-0.5  # it has no scale of its own
     if target is not None:
         for parameter in model.parameters():  # buffers stay fp32, as from_pretrained leaves them
             parameter.data = parameter.data.to(target.dtype)
@@ -94,9 +109,8 @@ def model_with_limit(positions, beta=0.1):
 
 
 def page_bytes(model):
-    config = model.config
-    layers = config.num_hidden_layers - (getattr(config, "layer_types", None) or []).count("linear_attention")
-    return 2 * 16 * layers * config.num_key_value_heads * config.head_dim * model.dtype.itemsize
+    keys = sum(attention.block.inputs[1].outputs for attention in describe(model).attentions if not attention.borrows)
+    return 2 * 16 * keys * model.dtype.itemsize
 
 
 def state_pages(model):

@@ -18,6 +18,7 @@ KINDS = {
     "gemma3": ("gemma3_text", {"vision_config": _TOWER, "mm_tokens_per_image": 4}),
     "mistral3": ("ministral3", {"vision_config": _TOWER | {"model_type": "pixtral", "head_dim": 8}}),
     "qwen3_5": ("qwen3_5_text", {"vision_config": _QWEN_TOWER | {"num_position_embeddings": 4, "patch_size": 2}}),
+    "gemma4": ("gemma4_text", {"vision_config": _TOWER | {"num_key_value_heads": 2, "head_dim": 8}}),
 }
 
 TEMPLATE = (
@@ -32,6 +33,8 @@ def multimodal_model(kind, target=None, **config):
     text = tiny_model(family, target, **config)
     settings = AutoConfig.for_model(kind, text_config=text.config.to_dict(), tie_word_embeddings=False, **settings)
     settings.image_token_id = IMAGE
+    if kind == "gemma4":  # it puts the padding token in place of an image's, with or without an image
+        settings.text_config.pad_token_id = IMAGE
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model = AutoModelForImageTextToText.from_config(settings, dtype=text.dtype)

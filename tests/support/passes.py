@@ -7,6 +7,12 @@ from unittest import mock
 import _grpokern
 
 
+def layers_on_the_pass(model):
+    """Gemma 4's run on their own modules."""
+    config = model.config.get_text_config()
+    return 0 if config.model_type == "gemma4_text" else config.num_hidden_layers
+
+
 @contextmanager
 def layer_calls():
     """Counts its calls as "forward", "saving" (a forward that keeps its values), "backward" and "recomputing"."""

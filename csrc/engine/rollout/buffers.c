@@ -25,13 +25,16 @@ gk_status gk_memory_ensure(gk_context *ctx, gk_memory *memory, gk_buffer_name na
 }
 
 gk_status gk_memory_grow_arena(gk_context *ctx, gk_memory *memory, const gk_model *m, gk_tree *tree, int32_t pages) {
-    size_t old_layer = (size_t)tree->cache.page_count * gk_page_bytes(m), new_layer = (size_t)pages * gk_page_bytes(m);
+    const size_t old_pages = (size_t)tree->cache.page_count;
     gk_buffer arena = {0}, old = memory->buffers[GK_ARENA];
-    GK_TRY(allocate(ctx, memory, &arena, new_layer * (size_t)m->kv_layers, "the KV cache (kv_cache_bytes)"));
+    GK_TRY(allocate(ctx, memory, &arena, (size_t)pages * m->page_bytes, "the KV cache (kv_cache_bytes)"));
     gk_status status = GK_OK;
-    for (size_t layer = 0; old.data && status == GK_OK && layer < (size_t)m->kv_layers; layer++) {
-        status = ctx->backend->copy(ctx, (char *)arena.data + layer * new_layer, (char *)old.data + layer * old_layer,
-                                    old_layer);
+    for (int32_t i = 0; old.data && status == GK_OK && i < m->layer_count; i++) {
+        const gk_attention *a = &m->layers[i].attention;
+        if (!gk_holds_keys(&m->layers[i])) continue;
+        status =
+            ctx->backend->copy(ctx, (char *)arena.data + a->cache_at * (size_t)pages,
+                               (char *)old.data + a->cache_at * old_pages, old_pages * gk_page_bytes(m, a->slides));
     }
     if (status == GK_OK) status = gk_tree_grow(ctx, tree, pages);
     if (status == GK_OK) {

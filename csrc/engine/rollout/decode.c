@@ -8,6 +8,12 @@ static int32_t bucket(const gk_context *ctx, int64_t rows) {
     return (int32_t)(ctx->backend->graph_begin ? gk_row_bucket(rows) : rows);
 }
 
+static size_t ticket_bytes(const gk_model *m, int64_t rows) {
+    return (size_t)(rows * gk_max(m->heads[0].kv_heads, m->heads[1].kv_heads)) * sizeof(uint32_t);
+}
+
+static int32_t item_load(gk_head_shape h) { return h.q_heads / h.kv_heads * gk_head_slices(h.head_dim); }
+
 gk_status gk_decoder_prepare(gk_context *ctx, gk_decoder *d, const gk_scheduler *s) {
     const int32_t max_rows = s->max_rows, padded = bucket(ctx, max_rows), row_pages = (int32_t)gk_sample_state_pages(s);
     GK_RESERVE(ctx, d->state_pages, (int64_t)max_rows * row_pages);
@@ -20,7 +26,7 @@ gk_status gk_decoder_prepare(gk_context *ctx, gk_decoder *d, const gk_scheduler 
     size_t rows_at = gk_carve(&bytes, rows * sizeof(gk_row));
     size_t samplings_at = gk_carve(&bytes, rows * sizeof(gk_sampling));
     size_t draws_at = gk_carve(&bytes, rows * GK_BURST * sizeof(gk_draw));
-    size_t tickets_at = gk_carve(&bytes, rows * (size_t)d->model->kv_heads * sizeof(uint32_t));
+    size_t tickets_at = gk_carve(&bytes, ticket_bytes(d->model, padded));
     size_t states_at = gk_carve(&bytes, rows * (size_t)row_pages * sizeof(int32_t));
     if (!d->tickets) {
         GK_TRY(gk_memory_ensure(ctx, d->memory, GK_ROW_STATE, bytes));
@@ -129,15 +135,17 @@ static gk_status list_riders(gk_context *ctx, gk_decoder *d, const gk_scheduler 
     GK_TRY(ctx->backend->upload(ctx, (void *)d->sample.samplings, d->samplings.at, GK_BYTES(d->samplings)));
     if (s->tree.state_pages > 0) GK_TRY(upload_states(ctx, d, s->tree.state_pages));
     /* A burst that was cut short may have left some taken. */
-    GK_TRY(ctx->backend->zero(ctx, d->tickets, (size_t)(count * d->model->kv_heads) * sizeof *d->tickets));
+    GK_TRY(ctx->backend->zero(ctx, d->tickets, ticket_bytes(d->model, count)));
     d->changes = s->changes;
     return GK_OK;
 }
 
 static gk_status plan_batch(gk_context *ctx, gk_decoder *d, const gk_scheduler *s) {
     if (d->changes != s->changes) GK_TRY(list_riders(ctx, d, s));
-    GK_TRY(gk_batch_plan(ctx, &d->batch, d->sequences.at, (int32_t)d->sequences.count, d->model->q_heads,
-                         d->model->kv_heads, d->model->head_dim));
+    /* One plan serves both kinds of layer, so it is made for the one whose items hold fewer rows. */
+    const gk_head_shape h = d->model->heads[item_load(d->model->heads[1]) > item_load(d->model->heads[0])];
+    GK_TRY(
+        gk_batch_plan(ctx, &d->batch, d->sequences.at, (int32_t)d->sequences.count, h.q_heads, h.kv_heads, h.head_dim));
     for (int64_t i = 0; i < d->riders.count; i++) {
         gk_row *row = &d->batch.rows.at[i];
         row->token = gk_sample_input(d->riders.at[i].sample, row->own);
@@ -162,7 +170,9 @@ static gk_status find_step(gk_context *ctx, gk_decoder *d, gk_step **found) {
     gk_step *step = *found = &d->steps.at[index];
     gk_step_shape *shape = &step->shape;
 
-    size_t partial_bytes = gk_partial_bytes(batch, d->model->q_heads, d->model->head_dim);
+    const gk_head_shape *heads = d->model->heads;
+    const size_t partial_bytes = gk_partial_bytes(batch, (int32_t)gk_max(heads[0].q_heads, heads[1].q_heads),
+                                                  (int32_t)gk_max(heads[0].head_dim, heads[1].head_dim));
     const bool past_window = d->model->window > 0 && batch->longest > d->model->window;
     if (shape->moves == d->memory->moves && shape->past_window >= past_window &&
         shape->sampling.inv_temperature == d->common.inv_temperature && shape->items >= batch->items.count &&

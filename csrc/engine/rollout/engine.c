@@ -11,9 +11,9 @@ enum { STREAMED_ROWS = 256 }; /* below this a step costs its weights' bytes, not
 
 gk_status gk_engine_load(gk_context *ctx, gk_engine *e, const gk_model *m) {
     const gk_model *old = &e->model;
-    GK_TRY(ctx->backend->supports(ctx, m->dtype, m->head_dim));
-    if (old->layers && (m->kv_layers != old->kv_layers || gk_state_pages(m) != gk_state_pages(old) ||
-                        m->vocab != old->vocab || m->kv_heads != old->kv_heads || m->head_dim != old->head_dim ||
+    for (int kind = 0; kind < 2; kind++) GK_TRY(ctx->backend->supports(ctx, m->dtype, m->heads[kind].head_dim));
+    if (old->layers && (m->page_bytes != old->page_bytes || gk_state_pages(m) != gk_state_pages(old) ||
+                        m->vocab != old->vocab || memcmp(m->heads, old->heads, sizeof m->heads) != 0 ||
                         m->dtype != old->dtype || m->logit_scale != old->logit_scale)) {
         return gk_fail(ctx, GK_INVALID, "model: it is not the one that the engine's cache was made for");
     }

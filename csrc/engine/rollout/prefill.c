@@ -55,13 +55,14 @@ static void *put(input *in, const void *host, size_t bytes) {
 
 #define PUT(in, array) put(in, (array).at, GK_BYTES(array))
 
-static gk_chunk_attention put_attention(input *in, const gk_dualkv_plan *plan, const int32_t *lent_slots) {
+static gk_chunk_attention put_attention(input *in, const gk_dualkv_plan *plan, gk_head_shape heads,
+                                        const int32_t *lent_slots) {
     const chunk *c = in->of;
     gk_chunk_attention a = {.params = {.host_plan = plan->data,
                                        .tokens = (int32_t)(c->lent_slots.count + c->inputs.count),
-                                       .q_heads = c->model->q_heads,
-                                       .kv_heads = c->model->kv_heads,
-                                       .head_dim = c->model->head_dim,
+                                       .q_heads = heads.q_heads,
+                                       .kv_heads = heads.kv_heads,
+                                       .head_dim = heads.head_dim,
                                        .dtype = c->model->dtype}};
     a.lent_slots = put(in, lent_slots, GK_BYTES(c->lent_slots));
     a.params.plan = put(in, plan->data, plan->bytes);
@@ -69,7 +70,7 @@ static gk_chunk_attention put_attention(input *in, const gk_dualkv_plan *plan, c
     return a;
 }
 
-/* `sliding` is empty if no sample has reached the end of the window. */
+/* `sliding` is empty if `whole` serves: no sample has reached the end of the window, and the heads are alike. */
 typedef struct {
     gk_dualkv_plan whole, sliding;
 } plans;
@@ -80,8 +81,9 @@ static gk_chunk put_chunk(input *in, gk_pass *pass, const plans *p) {
     pass->inputs = PUT(in, c->inputs);
     placed.store.positions = PUT(in, c->positions);
     placed.store.slots = PUT(in, c->slots);
-    placed.whole = put_attention(in, &p->whole, c->lent_slots.at);
-    placed.sliding = p->sliding.data ? put_attention(in, &p->sliding, c->window_slots.at) : placed.whole;
+    placed.whole = put_attention(in, &p->whole, c->model->heads[0], c->lent_slots.at);
+    placed.sliding =
+        p->sliding.data ? put_attention(in, &p->sliding, c->model->heads[1], c->window_slots.at) : placed.whole;
     placed.runs = PUT(in, c->states.runs), placed.state_pages = PUT(in, c->states.pages);
     placed.level_ends = c->states.level_ends.at, placed.levels = (int32_t)c->states.level_ends.count;
     return placed;
@@ -108,6 +110,11 @@ static gk_status run_planned(chunk *c, const plans *p) {
     return in.status == GK_OK ? gk_model_prefill(ctx, c->model, &pass, &placed) : in.status;
 }
 
+static gk_status plan_for(const chunk *c, gk_dualkv_plan *plan, gk_dualkv_shape shape, gk_head_shape heads) {
+    shape.q_heads = heads.q_heads, shape.kv_heads = heads.kv_heads, shape.head_dim = heads.head_dim;
+    return c->ctx->backend->dualkv_plan(c->ctx, plan, &shape);
+}
+
 static gk_status run(chunk *c) {
     const int32_t lent = (int32_t)c->lent_slots.count, lenders = (int32_t)c->lenders.count;
     for (int64_t i = 0; i < c->queries.count; i++) GK_PUSH(c->ctx, c->lenders, c->queries.at[i]);
@@ -118,16 +125,14 @@ static gk_status run(chunk *c) {
     gk_dualkv_shape shape = {.segments = c->lenders.at,
                              .segment_count = (int32_t)c->lenders.count,
                              .tokens = lent + (int32_t)c->inputs.count,
-                             .q_heads = c->model->q_heads,
-                             .kv_heads = c->model->kv_heads,
-                             .head_dim = c->model->head_dim,
                              .lenders = lenders};
     plans p = {0};
     GK_TRY(gk_order_runs(c->ctx, &c->states));
     if (c->inputs.count == 0) return run_planned(c, &p);
-    gk_status status = c->ctx->backend->dualkv_plan(c->ctx, &p.whole, &shape);
+    gk_status status = plan_for(c, &p.whole, shape, c->model->heads[0]);
     shape.window = gk_window_in_effect(shape.segments, shape.segment_count, c->model->window);
-    if (status == GK_OK && shape.window) status = c->ctx->backend->dualkv_plan(c->ctx, &p.sliding, &shape);
+    if (status == GK_OK && (shape.window || gk_heads_differ(c->model)))
+        status = plan_for(c, &p.sliding, shape, c->model->heads[1]);
     if (status == GK_OK) status = run_planned(c, &p);
     free(p.whole.data);
     free(p.sliding.data);

@@ -26,14 +26,22 @@ static gk_status shift_listed(gk_context *ctx, const gk_model *m, gk_memory *mem
     char *device = gk_memory_at(memory, GK_CHUNK_INPUT);
     GK_TRY(ctx->backend->upload(ctx, device + shifts_at, l->shifts.at, GK_BYTES(l->shifts)));
     GK_TRY(ctx->backend->upload(ctx, device + pages_at, l->pages.at, GK_BYTES(l->pages)));
-    return ctx->backend->shift(ctx, &(gk_shift_params){.arena = gk_memory_at(memory, GK_ARENA),
-                                                       .shifts = (gk_shift *)(device + shifts_at),
-                                                       .pages = (int32_t *)(device + pages_at),
-                                                       .count = (int32_t)l->shifts.count,
-                                                       .layers = m->kv_layers,
-                                                       .page_count = page_count,
-                                                       .kv_heads = m->kv_heads,
-                                                       .key_bytes = m->head_dim * (int32_t)gk_dtype_size(m->dtype)});
+    const int32_t together = gk_heads_differ(m) ? 1 : m->kv_layers;
+    for (int32_t i = 0, done = 0; done < m->kv_layers; i++) {
+        const gk_attention *a = &m->layers[i].attention;
+        if (!gk_holds_keys(&m->layers[i])) continue;
+        const gk_shift_params p = {.arena = (char *)gk_memory_at(memory, GK_ARENA) + a->cache_at * (size_t)page_count,
+                                   .shifts = (gk_shift *)(device + shifts_at),
+                                   .pages = (int32_t *)(device + pages_at),
+                                   .count = (int32_t)l->shifts.count,
+                                   .layers = together,
+                                   .page_count = page_count,
+                                   .kv_heads = m->heads[a->slides].kv_heads,
+                                   .key_bytes = m->heads[a->slides].head_dim * (int32_t)gk_dtype_size(m->dtype)};
+        GK_TRY(ctx->backend->shift(ctx, &p));
+        done += together;
+    }
+    return GK_OK;
 }
 
 gk_status gk_shift_ended(gk_context *ctx, const gk_model *m, gk_memory *memory, const gk_scheduler *s) {

@@ -20,7 +20,7 @@ static int64_t worst_case_pages(const gk_scheduler *s) {
 void gk_sizing_begin(gk_sizing *z, const gk_model *m, const gk_scheduler *s) {
     const gk_request *request = s->first->request;
     const bool may_end_early = request->sampling.eos_count > 0 || request->stops.count > 0;
-    z->page_limit = gk_min((int64_t)(z->bytes / (gk_page_bytes(m) * (size_t)m->kv_layers)), GK_MAX_PAGES);
+    z->page_limit = gk_min((int64_t)(z->bytes / m->page_bytes), GK_MAX_PAGES);
     z->worst_pages = z->keeps ? z->page_limit : worst_case_pages(s);
     z->first_steps = may_end_early ? (int32_t)gk_max(FIRST_GUESS, request->sampling.min_new_tokens) : INT32_MAX;
 }

@@ -15,6 +15,9 @@ void gk_rotation_at(gk_rotation *rotation, const gk_heads *heads, int64_t positi
 void gk_rotate_head(const gk_simd *simd, float *out, const void *head, gk_values gain, const gk_heads *heads,
                     const gk_rotation *rotation);
 
+/* to = one head of v, as the cache keeps it. The two may be the same. */
+void gk_store_value(const gk_simd *simd, void *to, const void *head, const gk_heads *heads);
+
 typedef enum { GK_KEYS, GK_VALUES } gk_cache_half;
 
 /* A key or value in the cache. Those after it in its page follow densely. */

@@ -31,6 +31,15 @@ void gk_rotate_head(const gk_simd *simd, float *out, const void *head, gk_values
     }
 }
 
+void gk_store_value(const gk_simd *simd, void *to, const void *head, const gk_heads *heads) {
+    const int32_t dim = heads->head_dim;
+    float x[GK_MAX_HEAD_DIM];
+    simd->widen(x, head, dim, heads->dtype);
+    const float scale = heads->norms_v ? 1 / sqrtf(simd->dot(x, x, dim) / (float)dim + heads->eps) : 1;
+    for (int32_t i = 0; i < dim; i++) x[i] *= scale;
+    simd->narrow(to, x, dim, heads->dtype);
+}
+
 static void rotate_in_place(const gk_simd *simd, void *head, gk_values gain, const gk_heads *heads,
                             const gk_rotation *rotation) {
     float rotated[GK_MAX_HEAD_DIM];
@@ -52,8 +61,9 @@ static void rope_store_token(const gk_worker *worker, const void *job, int64_t t
     }
     for (int64_t head = 0; head < heads->kv_heads; head++) {
         void *k = gk_at(heads->k, token * heads->k_stride + head * dim, heads->dtype);
-        const void *v = gk_at(heads->v, token * heads->v_stride + head * dim, heads->dtype);
+        void *v = gk_at(heads->v, token * heads->v_stride + head * dim, heads->dtype);
         rotate_in_place(worker->simd, k, heads->k_gain, heads, rotation);
+        if (heads->norms_v) gk_store_value(worker->simd, v, v, heads);
         if (slot < 0) continue;
         memcpy(gk_cached(heads, slot / GK_PAGE, slot % GK_PAGE, head, GK_KEYS), k, bytes);
         memcpy(gk_cached(heads, slot / GK_PAGE, slot % GK_PAGE, head, GK_VALUES), v, bytes);

@@ -45,11 +45,11 @@ struct Span {
     int shared_pages, pages, own_keys;
     int new_page; // the last one, if the new token is in this span, or -1
 
-    __device__ Span(const gk_attention_item &item_, int own) : item(item_) {
+    __device__ Span(const gk_attention_item &item_, int own, bool is_new) : item(item_) {
         own_keys = max(0, min(item.own_end, own + 1) - item.own_begin);
         shared_pages = ceil_div<unsigned>(item.shared_keys, GK_PAGE);
         pages = shared_pages + ceil_div<unsigned>(own_keys, GK_PAGE);
-        new_page = item.own_begin <= own && own < item.own_end ? pages - 1 : -1;
+        new_page = is_new && item.own_begin <= own && own < item.own_end ? pages - 1 : -1;
     }
 
     // GK_PAGE or more in a full page; 0 or less past the last page.
@@ -116,7 +116,8 @@ __device__ __forceinline__ void prepare_inputs(char *tile, T *fresh, const gk_de
         if (first == 0) wait_previous_kernel(), release_next_kernel();
         Slice x(h);
         if (valid) x.load(from);
-        if (h.q_gain.data || h.k_gain.data) x.norm(h, !valid || is_v ? gk_values{} : is_q ? h.q_gain : h.k_gain);
+        if (h.q_gain.data || h.k_gain.data || (H::GENERAL && h.norms_v))
+            x.norm(h, !valid || is_v ? gk_values{} : is_q ? h.q_gain : h.k_gain, is_v);
         if (h.inv_freq && !is_v) rotation.apply(x);
         if (!is_q) {
             x.store_padded(fresh + is_v * D);
@@ -144,7 +145,7 @@ __global__ void __launch_bounds__(WARPS *WARP, BLOCKS)
     // No kernel that may still run writes the rows or the items, nor, in a step graph, this layer's cache.
     const gk_attention_item item = H::GENERAL ? trimmed(p, p.items[index]) : p.items[index];
     const int own = p.rows[item.row].own, size = H::size(p.heads.head_dim);
-    const Span span(item, own);
+    const Span span(item, own, !H::GENERAL || p.heads.k);
     int page_numbers = span.page_number(p.pages, lane * TEAMS + team); // lane t: this team's page of tile t
     bool live = false;
 #pragma unroll
@@ -155,7 +156,7 @@ __global__ void __launch_bounds__(WARPS *WARP, BLOCKS)
         if (warp == 0) row_parts[row] = {state.first_part, state.parts, state.state == GK_ROW_LIVE};
     }
     if (!__any_sync(ALL_LANES, live)) return wait_previous_kernel(); // we mustn't end before it does
-    if (!in_step) wait_previous_kernel(); // the caller's last kernel may have written the cache
+    if (!in_step) wait_previous_kernel(); // the caller or an earlier layer may have written the cache
 
     auto fetch = [&](int tile, int stage) {
         const int page = tile * TEAMS + team;
@@ -239,7 +240,7 @@ gk_status launch_shape(gk_context *ctx, const gk_decode_attention_params &p) {
     dim3 grid(p.heads.kv_heads, min(p.item_count, MOST_Y), ceil_div(p.item_count, MOST_Y));
     return launch(ctx, decode_attention_kernel<T, H, WARPS, STAGES, BLOCKS>,
                   {"decode_attention", grid, WARPS * WARP, SHARED_BYTES, true}, p,
-                  Grouping(p.heads.q_heads / p.heads.kv_heads), ctx->capturing,
+                  Grouping(p.heads.q_heads / p.heads.kv_heads), ctx->capturing && p.heads.k,
                   ctx->capturing && on_hopper(ctx) ? AHEAD_BYTES / (WARPS * PAGE_BYTES<D>) : 0);
 }
 
@@ -248,7 +249,7 @@ gk_status launch_shape(gk_context *ctx, const gk_decode_attention_params &p) {
 gk_status decode_attention(gk_context *ctx, const gk_decode_attention_params *p) {
     // Many blocks hide each other's latency. A lone one needs more warps, and a ring of the most that sm_86 has.
     bool few = static_cast<int64_t>(p->item_count) * p->heads.kv_heads <= ctx->processors;
-    return with_heads(ctx, p->heads, p->window > 0, [&](auto element, auto head) {
+    return with_heads(ctx, p->heads, p->window > 0 || !p->heads.k, [&](auto element, auto head) {
         using T = decltype(element);
         using H = decltype(head);
         if constexpr (H::D == 64) {

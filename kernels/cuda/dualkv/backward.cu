@@ -1,6 +1,6 @@
 // DualKV backward: dq [tokens, q_heads, D], and dk and dv [tokens, kv_heads, D], in three launches.
 //
-// 1. prepare: each query's lse in base 2 and delta = sum(out * d_out), D/8 lanes a query. It also clears
+// 1. prepare: each query's lse in base 2 and delta = sum(out * d_out), up to a warp a query. It also clears
 //    dQ's fp32 sums and the counters.
 // 2. sweep (sweep.cu, sweep_hopper.cu or sweep_general.cu): all the products.
 // 3. finish: rounds dQ's sums, and adds up the slots of each split key tile in a fixed order and rounds
@@ -15,23 +15,29 @@ namespace {
 constexpr int THREADS = 256;
 constexpr int PIECE = 8; // fragments for a finishing warp: a 128-byte line of each row
 
+template <int D> constexpr int QUERY_LANES = D / 8 < WARP ? D / 8 : WARP;
+
 template <typename T, typename H>
 __global__ void __launch_bounds__(THREADS) prepare_kernel(const gk_dualkv_params p, const BackwardPlan plan) {
-    constexpr int D = H::D, LANES = D / 8, ROWS = THREADS / LANES;
+    constexpr int D = H::D, LANES = QUERY_LANES<D>, ROWS = THREADS / LANES;
     int head = static_cast<int>(blockIdx.x % p.q_heads), first = static_cast<int>(blockIdx.x / p.q_heads) * ROWS;
     int token = first + static_cast<int>(threadIdx.x) / LANES, column = static_cast<int>(threadIdx.x) % LANES * 8;
     float delta = 0, lse = 0;
-    if (token < p.tokens && column < H::size(p.head_dim)) {
+#pragma unroll
+    for (int round = 0; round < D / 8 / LANES; round++) {
+        const int at = column + round * 8 * LANES;
+        if (token >= p.tokens || at >= H::size(p.head_dim)) break;
         float out[8], d_out[8];
-        load8(out, row_of<T>(p.out, token, head) + column);
-        load8(d_out, row_of<T>(p.d_out, token, head) + column);
+        load8(out, row_of<T>(p.out, token, head) + at);
+        load8(d_out, row_of<T>(p.d_out, token, head) + at);
         lse = p.lse[static_cast<int64_t>(head) * p.tokens + token];
 #pragma unroll
         for (int i = 0; i < 8; i++) delta += out[i] * d_out[i];
     }
     int64_t head_blocks = static_cast<int64_t>(head) * plan.block_count;
     auto *sums = reinterpret_cast<float4 *>(plan.dq.data + (head_blocks * plan.block_queries + first) * D);
-    sums[threadIdx.x] = sums[threadIdx.x + THREADS] = make_float4(0, 0, 0, 0);
+#pragma unroll
+    for (int i = 0; i < ROWS * D / 4; i += THREADS) sums[i + threadIdx.x] = make_float4(0, 0, 0, 0);
 
     delta = warp_reduce<LANES>(delta, Sum{});
     if (column != 0) return;
@@ -106,7 +112,7 @@ gk_status gk::dualkv_backward(gk_context *ctx, const gk_dualkv_params *p) {
         constexpr int D = H::D;
         int64_t sums = int64_t{D} * p->q_heads * plan.block_count * plan.block_queries;
         int64_t pieces = (sums + int64_t{2} * tile_keys<H> * D * plan.split_count) / (PIECE * FRAGMENT);
-        Launch prepare = {"dualkv_prepare", dim3(sums / (8 * THREADS)), THREADS};
+        Launch prepare = {"dualkv_prepare", dim3(sums / D / (THREADS / QUERY_LANES<D>)), THREADS};
         Launch finish = {"dualkv_finish", dim3(ceil_div<int64_t>(pieces, THREADS / WARP)), THREADS};
         GK_TRY(launch(ctx, prepare_kernel<T, H>, prepare, *p, plan));
         GK_TRY((plan.general ? sweep_general : plan.hopper ? sweep_hopper : sweep_portable)(ctx, *p, plan));

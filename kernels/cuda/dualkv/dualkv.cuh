@@ -14,10 +14,18 @@ __host__ __device__ constexpr int step_queries(bool hopper, int head_dim) {
     return hopper && head_dim == 64 ? 128 : 64;
 }
 
-// The general kernels' (see Head), which have the registers for heads twice as wide.
-__host__ __device__ constexpr int general_step_keys(int head_dim) { return head_dim > GK_NARROW_HEAD ? 32 : 64; }
-constexpr int GENERAL_TILE_KEYS = 64, GENERAL_STEP_QUERIES = 32;
-template <typename H> constexpr int tile_keys = H::GENERAL ? GENERAL_TILE_KEYS : TILE_KEYS;
+// The general kernels' (see Head). Wider heads leave registers and shared memory for smaller tiles.
+struct GeneralTiles {
+    int rows, step_keys;    // forward
+    int keys, step_queries; // backward
+};
+
+__host__ __device__ constexpr GeneralTiles general_tiles(int head_dim) {
+    if (head_dim > 2 * GK_NARROW_HEAD) return {TILE_ROWS / 2, 16, 32, 16};
+    return {TILE_ROWS, head_dim > GK_NARROW_HEAD ? 32 : 64, 64, 32};
+}
+
+template <typename H> constexpr int tile_keys = H::GENERAL ? general_tiles(H::D).keys : TILE_KEYS;
 
 // Adjacent keys, linked to the span that holds the nearest ancestor before them (or -1).
 struct Span {

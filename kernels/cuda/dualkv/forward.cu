@@ -4,7 +4,8 @@
 // A block takes one item of the plan: 128 rows, which are adjacent tokens of a segment times a pack of
 // heads with one KV head. Each of its four warps keeps 32 rows, and walks the tile's chain of key spans
 // 64 keys a step. V arrives during the scores and their softmax, and the next K during the values.
-// The general kernel has eight warps of 16 rows.
+// The general kernel has eight warps of 16 rows. With the widest heads, two warps find the same scores, and keep half
+// of the output each.
 // The rate of mma.sync bounds it, with the softmax hidden only by the processor's other block.
 #include "cuda/ops.cuh"
 #include "mma.cuh"
@@ -15,14 +16,15 @@ namespace {
 template <typename H> struct Shape {
     static constexpr int GROUPS = H::GENERAL ? 1 : 2; // of 16 rows in a warp: each load of K or V feeds them all
     static constexpr int THREADS = TILE_ROWS / (16 * GROUPS) * WARP;
-    static constexpr int KEYS = H::GENERAL ? general_step_keys(H::D) : step_keys(false);
-    static constexpr int TILE_BYTES = (TILE_ROWS + 2 * KEYS) * H::D * 2;
+    static constexpr int ROWS = general_tiles(H::D).rows, COLUMNS = H::D * ROWS / TILE_ROWS; // of a warp's output
+    static constexpr int KEYS = H::GENERAL ? general_tiles(H::D).step_keys : step_keys(false);
+    static constexpr int TILE_BYTES = (ROWS + 2 * KEYS) * H::D * 2;
 };
 
 template <typename T, int THREADS, int D>
 __device__ __forceinline__ void fetch_queries(Tile<D> q, const gk_dualkv_params &p, const ForwardPlan &plan,
                                               const Item &item, int size) {
-    for (int i = static_cast<int>(threadIdx.x); i < TILE_ROWS * D / 8; i += THREADS) {
+    for (int i = static_cast<int>(threadIdx.x); i < general_tiles(D).rows * D / 8; i += THREADS) {
         int row = i / (D / 8), chunk = i % (D / 8), token = item.tile.first + token_of_row(plan, row);
         const T *from =
             row_of<T>(p.q, token, item.head + row - token_of_row(plan, row) * plan.packed_heads) + 8 * chunk;
@@ -34,8 +36,9 @@ template <typename T, typename H>
 __global__ void __launch_bounds__(Shape<H>::THREADS, H::GENERAL ? 1 : 2)
     forward_kernel(const gk_dualkv_params p, const ForwardPlan plan) {
     constexpr int D = H::D, GROUPS = Shape<H>::GROUPS, THREADS = Shape<H>::THREADS, KEYS = Shape<H>::KEYS;
+    constexpr int ROWS = Shape<H>::ROWS, COLUMNS = Shape<H>::COLUMNS;
     const int size = H::size(p.head_dim);
-    Tile<D> q = {shared_address(shared_memory())}, k = q.from_row(TILE_ROWS), v = k.from_row(KEYS);
+    Tile<D> q = {shared_address(shared_memory())}, k = q.from_row(ROWS), v = k.from_row(KEYS);
     // Kept in shared memory, as the loop has no register to spare.
     Item &item = *reinterpret_cast<Item *>(shared_memory() + Shape<H>::TILE_BYTES);
     if (threadIdx.x == 0) item = find_item(p, plan, static_cast<int>(blockIdx.x));
@@ -46,8 +49,10 @@ __global__ void __launch_bounds__(Shape<H>::THREADS, H::GENERAL ? 1 : 2)
     commit_copies();
 
     int warp_row = static_cast<int>(threadIdx.x / WARP) * 16 * GROUPS;
+    const int first_column = COLUMNS < D ? warp_row / ROWS * COLUMNS : 0;
+    if (COLUMNS < D) warp_row %= ROWS;
     Softmax softmax[GROUPS];
-    float out[GROUPS][D / 8][4] = {};
+    float out[GROUPS][COLUMNS / 8][4] = {};
     if constexpr (H::GENERAL) softmax[0].top[0] = softmax[0].top[1] = -1e30F;
     // Along the path, from the tile's first token back to the first key of this span, and to that of this step.
     int span_distance = item.tile.first - keys.begin, distance = span_distance;
@@ -94,11 +99,12 @@ __global__ void __launch_bounds__(Shape<H>::THREADS, H::GENERAL ? 1 : 2)
             uint32_t a[GROUPS][4];
 #pragma unroll
             for (int i = 0; i < 4 * GROUPS; i++) a[i / 4][i % 4] = weights[i / 4][inner][i % 4];
-            add_times<T, GROUPS>(out, a, v, inner);
+            add_times<T, GROUPS>(out, a, v.from_column(first_column), inner);
         }
     }
 #pragma unroll
-    for (int m = 0; m < GROUPS; m++) softmax[m].template store<T>(p, plan, item, warp_row + 16 * m, out[m], size);
+    for (int m = 0; m < GROUPS; m++)
+        softmax[m].template store<T>(p, plan, item, warp_row + 16 * m, out[m], size, first_column);
 }
 
 } // namespace

@@ -129,7 +129,8 @@ struct Softmax {
 
     template <typename T, int N>
     __device__ __forceinline__ void store(const gk_dualkv_params &p, const ForwardPlan &plan, const Item &item,
-                                          int warp_row, const float (&out)[N][4], int size = 8 * N) const {
+                                          int warp_row, const float (&out)[N][4], int size = 8 * N,
+                                          int first = 0) const {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const float total = warp_reduce<4>(sum[half], Sum{}), scale2 = p.scale * LOG2_E,
@@ -138,8 +139,8 @@ struct Softmax {
             int row = warp_row + lane_row(half), token = item.tile.first + token_of_row(plan, row);
             int head = item.head + row - token_of_row(plan, row) * plan.packed_heads;
             bool valid = token < item.tile.keys.end;
-            store_row(row_of<T>(p.out, token, head), valid, out, half, __fdividef(1, rounded), size);
-            if (valid && p.lse != nullptr && lane_column() == 0) {
+            store_row(row_of<T>(p.out, token, head) + first, valid, out, half, __fdividef(1, rounded), size - first);
+            if (valid && p.lse != nullptr && first + lane_column() == 0) {
                 p.lse[static_cast<int64_t>(head) * p.tokens + token] = (base + __log2f(total)) * (1 / LOG2_E);
             }
         }

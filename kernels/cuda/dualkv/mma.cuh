@@ -27,7 +27,7 @@ template <int WIDTH> struct Tile {
         uint32_t to = address + swizzled<WIDTH>(row, chunk);
 #pragma unroll
         for (int i = 0; i < ROWS; i += PASS, from += PASS * x.token_stride) {
-            copy16_async(to + i * ROW_BYTES, from, i < end - begin - row);
+            copy16_async((to ^ (i % 8) << 4) + i * ROW_BYTES, from, i < end - begin - row);
         }
     }
 

@@ -81,10 +81,10 @@ gk_status plan_forward(gk_context *ctx, gk_dualkv_plan *plan, const gk_dualkv_sh
     header.general = is_general(shape), header.window = shape.window;
     header.hopper = on_hopper(ctx) && !header.general;
     const int group = shape.q_heads / shape.kv_heads;
-    const int keys = header.general ? general_step_keys(shape.head_dim) : step_keys(header.hopper);
+    const int keys = header.general ? general_tiles(shape.head_dim).step_keys : step_keys(header.hopper);
     header.packed_heads = largest_divisor(group, MAX_PACKED_HEADS);
     header.row_to_token = ceil_div(1 << 16, header.packed_heads);
-    header.tile_tokens = TILE_ROWS / header.packed_heads;
+    header.tile_tokens = general_tiles(shape.head_dim).rows / header.packed_heads;
 
     std::vector<Span> spans(shape.segment_count);
     std::vector<int> chain_steps(shape.segment_count);
@@ -202,9 +202,10 @@ gk_status plan_backward(gk_context *ctx, gk_dualkv_plan *plan, const gk_dualkv_s
     header.deterministic = shape.deterministic;
     header.group = shape.q_heads / shape.kv_heads;
     const int queries = header.block_queries =
-        header.general ? GENERAL_STEP_QUERIES : step_queries(header.hopper, shape.head_dim);
-    const int keys = header.general ? GENERAL_TILE_KEYS : TILE_KEYS, tile_count = ceil_div(shape.tokens, keys);
-    const int width = header.general ? ceil_div<int>(shape.head_dim, GK_NARROW_HEAD) * GK_NARROW_HEAD : shape.head_dim;
+        header.general ? general_tiles(shape.head_dim).step_queries : step_queries(header.hopper, shape.head_dim);
+    const int keys = header.general ? general_tiles(shape.head_dim).keys : TILE_KEYS,
+              tile_count = ceil_div(shape.tokens, keys);
+    const int width = header.general ? gk_head_slices(shape.head_dim) * GK_NARROW_HEAD : shape.head_dim;
     header.block_count = ceil_div(shape.tokens, queries);
 
     std::vector<uint32_t> reach(static_cast<size_t>(tile_count) * keys);

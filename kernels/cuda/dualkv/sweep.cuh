@@ -14,12 +14,13 @@ struct Step {
 
 template <typename T, int D>
 __device__ __forceinline__ void load_values(uint32_t (&v)[D / 16][4], const gk_dualkv_params &p, int key, int head,
-                                            int size = D) {
+                                            int size = D, int first = 0) {
 #pragma unroll
     for (int half = 0; half < 2; half++, key += 8) {
-        const auto *row = reinterpret_cast<const uint32_t *>(row_of<T>(p.v, key, head) + lane_column());
+        const auto *row = reinterpret_cast<const uint32_t *>(row_of<T>(p.v, key, head) + first + lane_column());
 #pragma unroll
-        for (int n = 0; n < D / 8; n++) v[n / 2][n % 2 * 2 + half] = key < p.tokens && 8 * n < size ? row[4 * n] : 0;
+        for (int n = 0; n < D / 8; n++)
+            v[n / 2][n % 2 * 2 + half] = key < p.tokens && first + 8 * n < size ? row[4 * n] : 0;
     }
 }
 

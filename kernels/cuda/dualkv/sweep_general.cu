@@ -3,32 +3,39 @@
 // A block takes 64 keys of one KV head, against 32 queries of one head a step. Two warps share 16 keys, since their dK
 // and dV may not fit one's registers. Each works out P^T and dS^T for half of the queries. Both cross shared memory,
 // and each warp then adds to half of the columns of dK and dV, and to an eighth of those of dQ.
+// With the widest heads a block takes 32 keys against 16 queries, and four warps share 16 keys. Each sums P^T and dS^T
+// over its quarter of the columns, and the first of them adds those up.
 // Shared memory's bandwidth and the atomics of dQ bound it.
 #include "sweep.cuh"
 
 namespace gk::dualkv {
 namespace {
 
-constexpr int KEYS = GENERAL_TILE_KEYS, QUERIES = GENERAL_STEP_QUERIES;
-constexpr int KEY_WARPS = KEYS / 16, WARPS = 2 * KEY_WARPS, THREADS = WARPS * WARP;
-static_assert(QUERIES == 2 * 16);
+constexpr int WARPS = 8, THREADS = WARPS * WARP;
+template <int D> constexpr int KEYS = general_tiles(D).keys;
+template <int D> constexpr int QUERIES = general_tiles(D).step_queries;
+template <int D> constexpr int KEY_WARPS = KEYS<D> / 16;
+template <int D> constexpr int PARTS = WARPS / KEY_WARPS<D>; // warps that share 16 keys
+template <int D> constexpr bool CUTS_SUMS = QUERIES<D> == 16;
+
+constexpr int WEIGHTS_WIDTH = 64;
+using Weights = Tile<WEIGHTS_WIDTH>;
 
 template <int D> struct Shared {
-    uint16_t k[KEYS * D], q[2][QUERIES * D], d_out[QUERIES * D];
-    uint16_t weights[KEYS * 2 * QUERIES]; // a key's dS, then its P
-    float stats[2][2 * QUERIES];
+    uint16_t k[KEYS<D> * D], q[2][QUERIES<D> * D], d_out[QUERIES<D> * D];
+    uint16_t weights[KEYS<D> * WEIGHTS_WIDTH]; // a key's dS, and from the middle on its P
+    float stats[2][2 * QUERIES<D>];
+    float4 partial[CUTS_SUMS<D> ? WARPS - KEY_WARPS<D> : 1][4][CUTS_SUMS<D> ? WARP : 1];
     Sweep sweep;
 };
-
-using Weights = Tile<2 * QUERIES>;
 
 template <typename T, int D>
 __device__ __forceinline__ void fetch_queries(Shared<D> &shared, int stage, const gk_dualkv_params &p,
                                               const BackwardPlan &plan, Step step) {
-    Tile<D>{shared_address(shared.q[stage])}.template fetch<T, QUERIES, THREADS>(p.q, step.head, step.block * QUERIES,
-                                                                                 p.tokens, p.head_dim);
-    if (threadIdx.x < 2 * QUERIES / 4) {
-        const float *stats = plan.stats.data + step.index(plan) * 2 * QUERIES;
+    Tile<D>{shared_address(shared.q[stage])}.template fetch<T, QUERIES<D>, THREADS>(
+        p.q, step.head, step.block * QUERIES<D>, p.tokens, p.head_dim);
+    if (threadIdx.x < 2 * QUERIES<D> / 4) {
+        const float *stats = plan.stats.data + step.index(plan) * 2 * QUERIES<D>;
         copy16_async(shared_address(shared.stats[stage] + 4 * threadIdx.x), stats + 4 * threadIdx.x);
     }
 }
@@ -50,8 +57,27 @@ __device__ __forceinline__ void share(uint16_t *weights, int row, int column, co
     to_operand<T>(a, x);
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-        const uint32_t at = swizzled<2 * QUERIES>(16 * row + lane_row(i % 2), 2 * column + i / 2) + 2 * lane_column();
+        const uint32_t at = swizzled<WEIGHTS_WIDTH>(16 * row + lane_row(i % 2), 2 * column + i / 2) + 2 * lane_column();
         *reinterpret_cast<uint32_t *>(reinterpret_cast<char *>(weights) + at) = a[0][i];
+    }
+}
+
+// Leaves the sums over all columns with the first warp of each 16 keys.
+template <int D>
+__device__ __forceinline__ void add_parts(Shared<D> &shared, float (&s)[2][4], float (&ds)[2][4], int warp) {
+    auto part = [&](int n) -> float(&)[4] { return n < 2 ? s[n] : ds[n - 2]; };
+    if (warp >= KEY_WARPS<D>) {
+#pragma unroll
+        for (int n = 0; n < 4; n++)
+            shared.partial[warp - KEY_WARPS<D>][n][lane_index()] =
+                make_float4(part(n)[0], part(n)[1], part(n)[2], part(n)[3]);
+    }
+    __syncthreads();
+    if (warp >= KEY_WARPS<D>) return;
+#pragma unroll
+    for (int i = 0; i < 4 * (PARTS<D> - 1); i++) {
+        const float4 x = shared.partial[warp + i / 4 * KEY_WARPS<D>][i % 4][lane_index()];
+        part(i % 4)[0] += x.x, part(i % 4)[1] += x.y, part(i % 4)[2] += x.z, part(i % 4)[3] += x.w;
     }
 }
 
@@ -60,10 +86,10 @@ template <typename T, int D>
 __device__ __forceinline__ void add_query_gradient(float *sums, Weights ds, Tile<D> k, int warp) {
     constexpr int N = D / WARPS / 8;
 #pragma unroll 1
-    for (int group = 0; group < QUERIES / 16; group++) {
+    for (int group = 0; group < QUERIES<D> / 16; group++) {
         float dq[N][4] = {};
 #pragma unroll
-        for (int inner = 0; inner < KEYS / 16; inner++) {
+        for (int inner = 0; inner < KEYS<D> / 16; inner++) {
             uint32_t a[4];
             load_matrices_transposed(a, ds.across(inner, group));
             add_times<T, 1>(&dq, &a, k, inner, warp * N / 2);
@@ -79,22 +105,24 @@ __global__ void __launch_bounds__(THREADS, 1) sweep_kernel(const gk_dualkv_param
     auto &shared = *reinterpret_cast<Shared<D> *>(shared_memory());
     const Tile<D> k = {shared_address(shared.k)}, d_out = {shared_address(shared.d_out)};
     const Weights weights = {shared_address(shared.weights)};
-    const int warp = static_cast<int>(threadIdx.x / WARP), row = warp % KEY_WARPS, half = warp / KEY_WARPS;
+    const int warp = static_cast<int>(threadIdx.x / WARP), row = warp % KEY_WARPS<D>, part = warp / KEY_WARPS<D>;
+    constexpr int COLUMNS = D / PARTS<D>, SUMMED = CUTS_SUMS<D> ? COLUMNS : D;
+    const int column = part * COLUMNS, summed_from = CUTS_SUMS<D> ? column : 0;
 
     // A ticket rather than the block's index: every earlier sweep is then sure to have started.
     if (threadIdx.x == 0) shared.sweep = plan.sweeps.data[atomicAdd(plan.ticket.data, 1U)];
     __syncthreads();
     const Sweep &sweep = shared.sweep;
     Step step = {sweep.end_block - 1, sweep.kv_head * plan.group};
-    k.template fetch<T, KEYS, THREADS>(p.k, sweep.kv_head, sweep.key_tile * KEYS, p.tokens, p.head_dim);
+    k.template fetch<T, KEYS<D>, THREADS>(p.k, sweep.kv_head, sweep.key_tile * KEYS<D>, p.tokens, p.head_dim);
     fetch_queries<T>(shared, 0, p, plan, step);
-    d_out.template fetch<T, QUERIES, THREADS>(p.d_out, step.head, step.block * QUERIES, p.tokens, p.head_dim);
+    d_out.template fetch<T, QUERIES<D>, THREADS>(p.d_out, step.head, step.block * QUERIES<D>, p.tokens, p.head_dim);
     commit_copies();
 
-    const Keys keys(plan, sweep.key_tile, row, KEYS);
-    uint32_t v[D / 16][4];
-    load_values<T, D>(v, p, keys.first, sweep.kv_head, p.head_dim);
-    float dk[D / 16][4] = {}, dv[D / 16][4] = {};
+    const Keys keys(plan, sweep.key_tile, row, KEYS<D>);
+    uint32_t v[SUMMED / 16][4];
+    load_values<T, SUMMED>(v, p, keys.first, sweep.kv_head, p.head_dim, summed_from);
+    float dk[COLUMNS / 8][4] = {}, dv[COLUMNS / 8][4] = {};
     wait_copies<0>();
     __syncthreads();
 
@@ -105,45 +133,49 @@ __global__ void __launch_bounds__(THREADS, 1) sweep_kernel(const gk_dualkv_param
         if (more) fetch_queries<T>(shared, stage ^ 1, p, plan, next);
 
         const Tile<D> q = {shared_address(shared.q[stage])};
-        const int first = 16 * half;
+        const int half = CUTS_SUMS<D> ? 0 : part, first = 16 * half;
         float s[2][4] = {}, ds[2][4] = {};
 #pragma unroll
-        for (int inner = 0; inner < D / 16; inner++) {
+        for (int inner = 0; inner < SUMMED / 16; inner++) {
             uint32_t a[4];
-            load_matrices(a, k.from_row(16 * row).down(0, inner));
-            add_times_transposed<T, 1>(&s, &a, q.from_row(first), inner);
-            add_times_transposed<T, 1>(&ds, &v[inner], d_out.from_row(first), inner);
+            load_matrices(a, k.from_row(16 * row).from_column(summed_from).down(0, inner));
+            add_times_transposed<T, 1>(&s, &a, q.from_row(first).from_column(summed_from), inner);
+            add_times_transposed<T, 1>(&ds, &v[inner], d_out.from_row(first).from_column(summed_from), inner);
         }
-        keys.mask(s, step.block * QUERIES + first);
-        if (plan.window) mask_passed(s, plan, keys.first, step.block * QUERIES + first);
-        to_probabilities(s, Columns<2>(shared.stats[stage] + first), p.scale * LOG2_E);
-        to_score_gradient(ds, s, Columns<2>(shared.stats[stage] + QUERIES + first));
-        share<T>(shared.weights, row, half, ds), share<T>(shared.weights, row, 2 + half, s);
+        if constexpr (CUTS_SUMS<D>) add_parts(shared, s, ds, warp);
+        if (!CUTS_SUMS<D> || part == 0) {
+            keys.mask(s, step.block * QUERIES<D> + first);
+            if (plan.window) mask_passed(s, plan, keys.first, step.block * QUERIES<D> + first);
+            to_probabilities(s, Columns<2>(shared.stats[stage] + first), p.scale * LOG2_E);
+            to_score_gradient(ds, s, Columns<2>(shared.stats[stage] + QUERIES<D> + first));
+            share<T>(shared.weights, row, half, ds), share<T>(shared.weights, row, 2 + half, s);
+        }
         __syncthreads();
 
 #pragma unroll
-        for (int inner = 0; inner < QUERIES / 16; inner++) {
+        for (int inner = 0; inner < QUERIES<D> / 16; inner++) {
             uint32_t a[4];
             load_matrices(a, weights.down(row, 2 + inner));
-            add_times<T, 1>(&dv, &a, d_out.from_column(half * D / 2), inner);
+            add_times<T, 1>(&dv, &a, d_out.from_column(column), inner);
             load_matrices(a, weights.down(row, inner));
-            add_times<T, 1>(&dk, &a, q.from_column(half * D / 2), inner);
+            add_times<T, 1>(&dk, &a, q.from_column(column), inner);
         }
 
         const uint32_t added = step.index(plan);
         if (DETERMINISTIC && threadIdx.x == 0) await_turn(plan, sweep, step.block, added);
         __syncthreads(); // every warp is done with dO
         if (more)
-            d_out.template fetch<T, QUERIES, THREADS>(p.d_out, next.head, next.block * QUERIES, p.tokens, p.head_dim);
+            d_out.template fetch<T, QUERIES<D>, THREADS>(p.d_out, next.head, next.block * QUERIES<D>, p.tokens,
+                                                         p.head_dim);
         commit_copies();
-        add_query_gradient<T>(plan.dq.data + step.index(plan) * QUERIES * D, weights, k, warp);
+        add_query_gradient<T>(plan.dq.data + step.index(plan) * QUERIES<D> * D, weights, k, warp);
         wait_copies<0>();
         __syncthreads(); // the next step's tiles have arrived, and every warp is done with the weights
         if (DETERMINISTIC && threadIdx.x == 0) end_turn(plan, added);
         step = next;
     }
-    Keys(plan, sweep.key_tile, row, KEYS)
-        .store<T, D / 16, KEYS, D / 8>(p, plan, sweep, dk, dv, half * D / 16, p.head_dim);
+    Keys(plan, sweep.key_tile, row, KEYS<D>)
+        .store<T, COLUMNS / 8, KEYS<D>, D / 8>(p, plan, sweep, dk, dv, column / 8, p.head_dim);
 }
 
 } // namespace

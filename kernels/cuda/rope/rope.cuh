@@ -40,12 +40,16 @@ template <typename T, typename H> struct HeadSlice {
         if (exists()) store_padded(head);
     }
 
-    // The whole warp must call this; a head with no gain stays as it is.
-    __device__ __forceinline__ void norm(const gk_heads &heads, gk_values gain) {
+    // The whole warp must call this; a head with no gain stays as it is, unless it is a value that is normed.
+    __device__ __forceinline__ void norm(const gk_heads &heads, gk_values gain, bool is_v = false) {
         float squares = 0;
 #pragma unroll
         for (int i = 0; i < 8; i++) squares += low[i] * low[i] + high[i] * high[i];
         float scale = rsqrtf(warp_reduce<LANES>(squares, Sum{}) / size + heads.eps);
+        if (H::GENERAL && is_v && heads.norms_v) {
+#pragma unroll
+            for (int i = 0; i < 8; i++) low[i] *= scale, high[i] *= scale;
+        }
         if (!gain.data) return;
         HeadSlice gains(heads);
         gains.load_gains(gain);
@@ -91,12 +95,13 @@ template <typename T, typename H> __device__ __forceinline__ T *page_keys(const 
 }
 
 // Calls body(T{}, Head{}).
-template <typename Body> gk_status with_heads(gk_context *ctx, const gk_heads &h, bool has_window, Body body) {
+template <typename Body> gk_status with_heads(gk_context *ctx, const gk_heads &h, bool is_general, Body body) {
     if (h.rotated % 16 != 0) {
         return gk_fail(ctx, GK_UNSUPPORTED,
                        "RoPE over %d elements of a head is not supported on a GPU, only multiples of 16", h.rotated);
     }
-    const bool plain = is_plain_size(h.head_dim) && h.rotated == h.head_dim && h.q_step == h.head_dim && !has_window;
+    const bool plain =
+        is_plain_size(h.head_dim) && h.rotated == h.head_dim && h.q_step == h.head_dim && !h.norms_v && !is_general;
     return with_head(h.dtype, h.head_dim, !plain, body);
 }
 

@@ -22,12 +22,10 @@ __global__ void __launch_bounds__(THREADS) rope_store_kernel(const gk_rope_store
                    : static_cast<T *>(h.k) + token * h.k_stride + head * size;
     Slice x(h);
     if (valid) x.load(at);
-    x.norm(h, is_q ? h.q_gain : is_v ? gk_values{} : h.k_gain);
+    x.norm(h, is_q ? h.q_gain : is_v ? gk_values{} : h.k_gain, is_v);
     if (!valid) return;
-    if (!is_v) {
-        if (h.inv_freq) HeadRotation<H>(h, p.positions[token]).apply(x);
-        x.store(at);
-    }
+    if (!is_v && h.inv_freq) HeadRotation<H>(h, p.positions[token]).apply(x);
+    if (!is_v || h.norms_v) x.store(at);
     int slot = is_q ? -1 : p.slots[token];
     if (slot >= 0) x.store(page_keys<T, H>(h, slot / GK_PAGE, head) + (is_v * GK_PAGE + slot % GK_PAGE) * size);
 }

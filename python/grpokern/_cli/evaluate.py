@@ -75,7 +75,8 @@ def _sample(config: Config, args: argparse.Namespace, ranks: Any) -> Any:
 
     from grpokern import grpo
     from grpokern._data.load import load_eval_problems, load_problems
-    from grpokern._models.loading import load_model, load_tokenizer
+    from grpokern._data.problem import check_no_images
+    from grpokern._models.loading import load_model, load_tokenizer, takes_images
     from grpokern._rollout.prompts import check_template_kwargs
     from grpokern.rewards._functions import needs_answers
     from grpokern.training._fallback.choice import fall_back_if_refused
@@ -95,6 +96,8 @@ def _sample(config: Config, args: argparse.Namespace, ranks: Any) -> Any:
         raise ValueError(f"{len(problems)} problems x {args.samples} samples is past the limit of {MAX_ROWS}")
 
     tokenizer = load_tokenizer(config.model)
+    if takes_images(config.model):
+        check_no_images(problems)
     # The precision that training samples in.
     dtype = torch.bfloat16 if ranks.device.type == "cuda" else torch.float32
     model = load_model(config.model, dtype=dtype, device=ranks.device)

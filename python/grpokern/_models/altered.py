@@ -55,6 +55,13 @@ def check_unmodified(model: Description) -> None:
             raise UnsupportedError(
                 f"model: the activation of {where} is a {kind}. Only SiLU and GELU by tanh are supported"
             )
+        if (gate := layer.token_gate) and not (is_gelu if is_gelu(activation) else is_silu)(gate.activation):
+            raise UnsupportedError(
+                f"model: the activations in {model.name_of(layer.module)} differ, which is not supported"
+            )
+    if inputs := frame.layer_inputs:
+        check_class(model, inputs.embedding, name("Embedding"), active_module)
+        check_class(model, inputs.norm.module, name("RMSNorm"), active_module)
     for delta in model.deltas:
         check_class(model, delta.norm.module, name("RMSNormGated"), active_module)
         check_convolution(model, delta)

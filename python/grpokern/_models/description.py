@@ -49,7 +49,10 @@ class Block(NamedTuple):
 
 
 class Attention(NamedTuple):
-    """Causal and grouped-query. Its block's inputs are q, k and v."""
+    """Causal and grouped-query. Its block's inputs are q, k and v.
+
+    With q alone, it borrows the keys and values of the last layer before it that has some, and the same window.
+    """
 
     block: Block
     head_dim: int
@@ -61,6 +64,11 @@ class Attention(NamedTuple):
     dropout: float  # in training mode
     rope_name: str | None = None  # of its table, if the model has several
     gated: bool = False  # each head of q is followed by a gate, whose sigmoid multiplies the head's output
+    v_norm: Norm | None = None  # of each head. It has no gain
+
+    @property
+    def borrows(self) -> bool:
+        return len(self.block.inputs) == 1
 
 
 class Delta(NamedTuple):
@@ -83,16 +91,27 @@ class MLP(NamedTuple):
     activation: Any
 
 
+class TokenGate(NamedTuple):
+    """residual += after(output(activation(gate(residual)) * the token's input to this layer)). See LayerInputs."""
+
+    gate: Linear
+    activation: Any  # of the same kind as the MLP's
+    output: Linear
+    after: Norm
+
+
 class Layer(NamedTuple):
     module: Any
     mixer: Attention | Delta
     mlp: MLP
+    token_gate: TokenGate | None = None
+    output_scale: Any = None  # a tensor of one number, which multiplies the residual at the end
 
     @property
     def norms(self) -> list[Norm]:
-        mixer, mlp = self.mixer, self.mlp.block
-        of_heads = (mixer.q_norm, mixer.k_norm) if isinstance(mixer, Attention) else ()
-        found = mixer.block.norm, *of_heads, mixer.block.after, mlp.norm, mlp.after
+        mixer, mlp, gate = self.mixer, self.mlp.block, self.token_gate
+        of_heads = (mixer.q_norm, mixer.k_norm, mixer.v_norm) if isinstance(mixer, Attention) else ()
+        found = mixer.block.norm, *of_heads, mixer.block.after, mlp.norm, mlp.after, gate.after if gate else None
         return [norm for norm in found if norm is not None]
 
     @property
@@ -100,6 +119,20 @@ class Layer(NamedTuple):
         """The modules whose code this stands for, by the ends of their classes' names."""
         kind = "Attention" if isinstance(self.mixer, Attention) else "GatedDeltaNet"
         return {"DecoderLayer": self.module, kind: self.mixer.block.module, "MLP": self.mlp.block.module}
+
+
+class LayerInputs(NamedTuple):
+    """A token's input to each layer: scale * (norm(projection_scale * projection(embedding)) + its own embedding).
+
+    The layers' lie side by side, and each is normed by itself.
+    """
+
+    projection: Linear
+    projection_scale: float
+    norm: Norm
+    embedding: Any
+    embedding_scale: Any  # as the frame's
+    scale: float
 
 
 class Frame(NamedTuple):
@@ -113,6 +146,8 @@ class Frame(NamedTuple):
     head: Linear
     logit_scale: float
     plain_positions: int | None = None  # past which the family does more than is described here
+    logit_cap: float | None = None  # logits become cap * tanh(logits / cap). Not with a scale
+    layer_inputs: LayerInputs | None = None
 
 
 class Family(NamedTuple):

@@ -48,8 +48,8 @@ def loading_on(device: torch.device) -> Iterator[None]:
 def auto_class(model_type: str, *, whole: bool = False) -> Any:
     """Some models that take images also have a class for text alone, which drops the vision weights. Not if `whole`."""
     has_text_class = model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    takes_images = model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    return AutoModelForImageTextToText if takes_images and (whole or not has_text_class) else AutoModelForCausalLM
+    has_image_class = model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return AutoModelForImageTextToText if has_image_class and (whole or not has_text_class) else AutoModelForCausalLM
 
 
 def _model_type(name: str | os.PathLike[str]) -> str:
@@ -59,6 +59,11 @@ def _model_type(name: str | os.PathLike[str]) -> str:
             json.loads(Path(adapter).read_bytes())["base_model_name_or_path"]
         )
     return str(settings.get("model_type"))
+
+
+def takes_images(name: str | os.PathLike[str]) -> bool:
+    """Of a checkpoint, whichever class loads it."""
+    return _model_type(name) in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 
 def load_model(

@@ -8,7 +8,7 @@ from _grpokern import UnsupportedError
 from grpokern._libraries.transformers import long_rope_table
 from grpokern._models.description import Attention, Description
 
-_FIXED = ("default", "linear", "yarn", "llama3")
+_FIXED = ("default", "linear", "yarn", "llama3", "proportional")
 _TWO_TABLES = "longrope"
 
 

@@ -30,7 +30,7 @@ from grpokern._models.altered import (
     why_it_may_interfere,
     why_it_must_run,
 )
-from grpokern._models.description import Block, Delta, Description, Layer, Norm
+from grpokern._models.description import Attention, Block, Delta, Description, Layer, Norm
 
 _TENSORS = (nn.Parameter, torch.Tensor)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -155,7 +155,13 @@ class _Reader:
 
     def layer(self, device: torch.device) -> TrainedLayer:
         layer, name = self._layer, self._name
-        module, mixer, _ = layer
+        module, mixer = layer.module, layer.mixer
+        if (
+            layer.token_gate
+            or layer.output_scale is not None
+            or (isinstance(mixer, Attention) and (mixer.v_norm or mixer.borrows))
+        ):
+            raise Unfit(module, "the training pass lacks some of the arithmetic of {}")
         if own_class(module, name("DecoderLayer")).__name__ != name("DecoderLayer") or "forward" in vars(module):
             raise Unfit(module, "{} has code of its own")
         for part in *self._wrappers, module:

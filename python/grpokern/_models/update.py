@@ -62,6 +62,10 @@ def _saved_bytes(layer: Layer, width: int) -> int:
     mixer = layer.mixer
     if isinstance(mixer, Delta):  # autograd's, at the most: with the plain rule
         heads = 16 * mixer.block.inputs[0].outputs + 80 * mixer.block.inputs[1].outputs
+    elif layer.output_scale is not None:  # on its own modules, whose norms each keep two copies in fp32
+        return (
+            64 * width + 24 * sum(part.outputs for part in mixer.block.inputs) + 8 * layer.mlp.block.inputs[0].outputs
+        )
     else:
         heads = (6 if mixer.q_norm else 4) * (mixer.block.inputs[0].outputs + mixer.block.inputs[1].outputs)
     branches = 2 * width * sum(block.after is not None for block in (mixer.block, layer.mlp.block))

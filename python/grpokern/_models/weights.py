@@ -42,7 +42,7 @@ class Norm(NamedTuple):
 
 
 class Block(NamedTuple):
-    norm: Norm
+    norm: Norm | None
     inputs: Projection
     output: Projection
     residual_scale: float
@@ -61,6 +61,8 @@ class Attention(NamedTuple):
     rope_scale: float
     window: int  # or 0
     gated: bool
+    norms_v: bool
+    borrows: bool
 
 
 class Delta(NamedTuple):
@@ -79,6 +81,17 @@ class Layer(NamedTuple):
     mlp: Block
     gelu: bool  # or else SiLU
     recurrent: bool  # the mixer is a Delta
+    token_gate: Block | None
+    output_scale: float
+
+
+class LayerInputs(NamedTuple):
+    projection: Projection
+    table: Tensor
+    norm: Norm  # of the projection as it is
+    width: int  # for one layer
+    scale: float
+    table_scale: float
 
 
 class Weights(NamedTuple):
@@ -88,6 +101,8 @@ class Weights(NamedTuple):
     final_norm: Norm
     head: Projection
     logit_scale: float
+    logit_cap: float  # or 0
+    layer_inputs: LayerInputs | None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -178,6 +193,7 @@ class _Reader:
         self.device = None if destination else device
         # By identity, so that a tied head is staged once.
         self.staged: dict[tuple[Tensor, torch.dtype], Tensor] = {}
+        self.kv_heads: dict[int | None, int] = {}  # of the latest layer with keys, by window
         self.rotations: dict[tuple[bool, str | None], tuple[Tensor | None, float]] = {}
 
     def read(self) -> Weights:
@@ -190,29 +206,55 @@ class _Reader:
             embedding = self.values(self.embedding, frame.embedding)
         weights = Weights(
             embedding=embedding,
-            embedding_scale=self.number(scale) if isinstance(scale := frame.embedding_scale, Tensor) else scale,
-            layers=tuple(map(self.layer, layers, mixers, mlps)),
+            embedding_scale=self.scale(frame.embedding_scale, self.embedding.dtype),
+            layers=tuple(map(self.layer, layers, mixers, mlps, self.token_gates())),
             final_norm=self.norm(frame.final_norm),
             head=self.projections([(frame.head,)])[0],
             logit_scale=frame.logit_scale,
+            logit_cap=frame.logit_cap or 0.0,
+            layer_inputs=self.layer_inputs(frame.layer_inputs) if frame.layer_inputs else None,
         )
         if self.staged:
             copy_each(list(self.staged.values()), [source for source, _ in self.staged])
         return weights
 
-    def number(self, scale: Tensor) -> Any:
-        return scale.to(self.embedding.dtype).item()
+    def scale(self, scale: Any, dtype: torch.dtype) -> Any:
+        return self.number(scale, dtype) if isinstance(scale, Tensor) else scale
+
+    def number(self, scale: Tensor, dtype: torch.dtype) -> Any:
+        return scale.to(dtype).item()
+
+    def layer_inputs(self, inputs: description.LayerInputs) -> LayerInputs:
+        table, norm = active_module(inputs.embedding).weight, self.norm(inputs.norm)
+        return LayerInputs(
+            projection=self.projections([(inputs.projection,)])[0],
+            table=self.values(table, inputs.embedding),
+            norm=norm._replace(eps=norm.eps / inputs.projection_scale**2),
+            width=len(norm.gain),
+            scale=inputs.scale,
+            table_scale=self.scale(inputs.embedding_scale, table.dtype),
+        )
+
+    def token_gates(self) -> Sequence[Block | None]:
+        if not (gates := [layer.token_gate for layer in self.model.layers if layer.token_gate]):
+            return [None] * len(self.model.layers)
+        inputs, outputs = self.projections([(x.gate,) for x in gates]), self.projections([(x.output,) for x in gates])
+        return [
+            Block(None, first, last, 1.0, self.norm(x.after))
+            for x, first, last in zip(gates, inputs, outputs, strict=True)
+        ]
 
     def table(self, inv_freq: Tensor) -> Tensor:
         return inv_freq.to(self.device, torch.float32)
 
-    def layer(self, layer: description.Layer, block: Block, mlp: Block) -> Layer:
+    def layer(self, layer: description.Layer, block: Block, mlp: Block, token_gate: Block | None) -> Layer:
         mixer = (
             self.delta(layer.mixer, block)
             if isinstance(layer.mixer, description.Delta)
             else self.attention(layer.mixer, block)
         )
-        return Layer(mixer, mlp, is_gelu(layer.mlp.activation), isinstance(mixer, Delta))
+        scale = 1.0 if layer.output_scale is None else self.number(layer.output_scale, torch.float32)
+        return Layer(mixer, mlp, is_gelu(layer.mlp.activation), isinstance(mixer, Delta), token_gate, scale)
 
     def delta(self, delta: description.Delta, block: Block) -> Delta:
         module = delta.block.module
@@ -229,16 +271,19 @@ class _Reader:
         return self.rotations[key]
 
     def attention(self, attention: description.Attention, block: Block) -> Attention:
-        q, k, _ = block.inputs.matrices
+        q, *keys = block.inputs.matrices
         q_norm, k_norm, size = attention.q_norm, attention.k_norm, attention.head_dim
-        if q_norm and k_norm and q_norm.eps != k_norm.eps:
-            name = self.model.name_of(k_norm.module)
-            raise UnsupportedError(f"model: {name} has an epsilon other than the queries', which is not supported")
+        for norm in k_norm, attention.v_norm:
+            if q_norm and norm and q_norm.eps != norm.eps:
+                name = self.model.name_of(norm.module)
+                raise UnsupportedError(f"model: {name} has an epsilon other than the queries', which is not supported")
+        if keys:
+            self.kv_heads[attention.window] = keys[0].weight.shape[0] // size
         inv_freq, rope_scale = self.rotation(attention)
         return Attention(
             block=block,
             q_heads=q.weight.shape[0] // (size << attention.gated),
-            kv_heads=k.weight.shape[0] // size,
+            kv_heads=self.kv_heads.get(attention.window, 1),
             head_dim=size,
             scale=attention.scale,
             q_norm=self.norm(q_norm) if q_norm else None,
@@ -247,6 +292,8 @@ class _Reader:
             rope_scale=rope_scale,
             window=attention.window or 0,
             gated=attention.gated,
+            norms_v=attention.v_norm is not None,
+            borrows=attention.borrows,
         )
 
     def blocks(self, blocks: list[description.Block]) -> list[Block]:
@@ -322,7 +369,7 @@ class _Reader:
 class _Lister(_Reader):
     """Leaves the model's own tensors in place, and a layer's adapters in place of their stack."""
 
-    def number(self, scale: Tensor) -> Any:
+    def number(self, scale: Tensor, dtype: torch.dtype) -> Any:
         return scale.to(self.device)
 
     def table(self, inv_freq: Tensor) -> Tensor:
@@ -340,7 +387,7 @@ class _Lister(_Reader):
 class _Surveyor(_Reader):
     """Makes the reader's checks, and reads no values."""
 
-    def number(self, scale: Tensor) -> Any:
+    def number(self, scale: Tensor, dtype: torch.dtype) -> Any:
         return 1.0
 
     def table(self, inv_freq: Tensor) -> Tensor:

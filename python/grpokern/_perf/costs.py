@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from _grpokern import SUM_TILE
+from _grpokern import HELD_UPDATES, SUM_TILE
 from grpokern._models.weights import Attention, Delta, Projection, Weights
 
 _FP32 = 4
@@ -58,7 +58,12 @@ def step_costs(
     costs["norm"] = Cost(norms * gain, norms * (residual + hidden), norms * 4 * rows * width)
     fused = max(0, len(weights.layers) - norms / 2)
     costs["o"] = costs["down"] = Cost(fused * gain, fused * hidden)
-    for mixer, mlp, *_ in weights.layers:
+    if inputs := weights.layer_inputs:
+        costs["token_gate"] = _product(inputs.projection, rows, size) + Cost(rows * inputs.table[0].nbytes)
+    for layer in weights.layers:
+        mixer, mlp = layer.mixer, layer.mlp
+        if gate := layer.token_gate:
+            costs["token_gate"] += _product(gate.inputs, rows, size) + _product(gate.output, rows, size)
         costs["qkv"] += _product(mixer.block.inputs, rows, size)
         if isinstance(mixer, Delta):
             costs["delta"] += _delta(mixer, rows, size)
@@ -91,11 +96,12 @@ def _product(projection: Projection, rows: int, output_size: float) -> Cost:
 
 
 def _delta(delta: Delta, rows: int, size: int) -> Cost:
-    """Any engine must read and write the state."""
+    """Any engine must read the state. A GPU writes it only now and then."""
     state = rows * delta.value_heads * delta.head_dim**2
     past = rows * delta.value_heads * 3 * (delta.taps.shape[-1] - 1) * delta.head_dim
+    writes = 1 / (HELD_UPDATES + 1) if delta.taps.is_cuda else 1
     activations = rows * (len(delta.taps) + 2 * delta.value_heads * delta.head_dim)
-    return Cost(2 * state * _FP32 + _bytes(delta.taps), 2 * past * _FP32 + activations * size, 7 * state)
+    return Cost(state * _FP32 + _bytes(delta.taps), (writes * state + 2 * past) * _FP32 + activations * size, 7 * state)
 
 
 def _within(keys: _Keys, window: int, prompt_lengths: Sequence[int], n: int, own: float) -> _Keys:

@@ -86,7 +86,10 @@ def random_weights(config: Any, dtype: torch.dtype, device: torch.device) -> tup
         tensor.normal_(0, tensor.shape[-1] ** -0.5 if tensor.ndim > 1 else 1)
     for table in filter(torch.is_floating_point, model.buffers()):
         table.uniform_()
-    return read_weights(describe(model), dtype), len(layers)
+    weights = read_weights(describe(model), dtype)
+    # Trials repeat the layers in any order, so these may not depend on their places.
+    free = [layer._replace(token_gate=None) for layer in weights.layers if len(layer.mixer.block.inputs.matrices) > 1]
+    return weights._replace(layers=tuple(free), layer_inputs=None), len(layers)
 
 
 def tune_rows(weights: Weights, layers: int, rows: int) -> Result:

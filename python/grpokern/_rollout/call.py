@@ -2,15 +2,14 @@
 
 import os
 import time
-from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypedDict
 
-import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from _grpokern import packed_ids
 from grpokern._base.checks import MAX_ROWS, integer, listed
 from grpokern._base.device import upload
 from grpokern._models.decoder import find_decoder
@@ -131,11 +130,7 @@ class Call:
 def _checked(name: str, ids: list[int], vocab: int, context: int) -> Ids:
     if len(ids) > context:
         raise ValueError(f"{name} has {len(ids)} tokens, past the model's context of {context}")
-    try:
-        packed = np.frombuffer(array("I", ids), np.uint32)
-        if packed.max() < vocab:
-            return packed.view(np.int32)
-    except OverflowError:
-        pass
+    if (packed := packed_ids(ids)) is not None and packed.max() < vocab:
+        return packed
     token = min(ids) if min(ids) < 0 else max(ids)
     raise ValueError(f"{name} has the token id {token}, outside the vocabulary of {vocab}")

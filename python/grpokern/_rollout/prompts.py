@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
+from _grpokern import packed_ids
 from grpokern._base.chats import Chat, chat_fault, is_continued, tidied
 from grpokern._base.checks import MAX_PACKED, MAX_ROWS, at_most
 from grpokern._base.texts import check_size
@@ -113,6 +114,8 @@ def _encode(
         ids = _with_one_bos(ids, tokenizer)
     if not ids:
         raise ValueError(f"{name} is empty")
+    if packed_ids(ids) is not None:
+        return list(ids)
     try:
         return list(map(operator.index, ids))
     except TypeError as error:

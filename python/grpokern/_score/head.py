@@ -48,9 +48,14 @@ def _weight_factor(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return _factor(weight.detach().to(dtype), dtype)
 
 
-def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, cap: float) -> Tensor:
     logits = _product(hidden, weight.T)
-    return logits if bias is None else logits.add_(bias.detach())
+    logits = logits if bias is None else logits.add_(bias.detach())
+    return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+
+def _cap_slopes(capped: Tensor, cap: float) -> Tensor | None:
+    return capped.square().mul_(-1 / cap**2).add_(1) if cap else None
 
 
 def _empty_outputs(
@@ -95,6 +100,7 @@ def _forward(
     candidates: Tensor | None,
     sloped: bool,
     inv_temperature: float,
+    cap: float,
     dtype: torch.dtype,
 ) -> list[Tensor]:
     """Each row's log-prob, entropy and log-sum-exp. Then the others' log-probs and ids, or if plain and `sloped`,
@@ -105,24 +111,25 @@ def _forward(
     x, w = _factor(hidden, dtype), _weight_factor(weight, dtype)
     targets = targets.contiguous()
     with queue_on(x.device) as queue, torch.autocast(x.device.type, enabled=False):
-        if not others and bias is None and fused_head.can_fuse(x, w):
+        if not others and bias is None and not cap and fused_head.can_fuse(x, w):
             fused_head.forward(outputs, x, w, targets, inv_temperature)
             return outputs
-        for at in chunks.of_rows(len(x), len(w) if slopes is None else len(w) * 3 // 2, x.device):
-            logits = _logits(x[at], w, bias)
+        for at in chunks.of_rows(len(x), len(w) if slopes is None else len(w) * (5 if cap else 3) // 2, x.device):
+            logits = _logits(x[at], w, bias, cap)
             _grpokern.logprob_forward(logprob[at], entropy[at], lse[at], logits, targets[at], inv_temperature, queue)
             if others:
                 ids = _other_ids(logits, top_k, None if candidates is None else candidates[at])
                 best = ids[:, 0].contiguous() if top_k else logits.argmax(1)
                 others[0][at], others[1][at] = _logprobs_of(ids, logits, best, inv_temperature, queue), ids
             if slopes is not None:
-                d_logits = logits if x.dtype == torch.float32 else torch.empty_like(logits, dtype=x.dtype)
+                through_cap = _cap_slopes(logits, cap)
+                d_logits = logits if x.dtype == torch.float32 or cap else torch.empty_like(logits, dtype=x.dtype)
                 unit = torch.full_like(lse[at], chunks.SLOPE_SCALE / inv_temperature)
                 _grpokern.logprob_backward(
                     d_logits, unit, None, None, lse[at], logits, targets[at], inv_temperature, queue
                 )
-                slopes[at] = _product(d_logits, w)
-                del d_logits
+                slopes[at] = _product(d_logits if through_cap is None else d_logits.mul_(through_cap).to(x.dtype), w)
+                del d_logits, through_cap
             del logits  # or two chunks would be alive at once
     return outputs
 
@@ -146,6 +153,7 @@ def _backward(
     other_ids: Tensor | None,
     d_others: Tensor | None,
     inv_temperature: float,
+    cap: float,
     dtype: torch.dtype,
 ) -> list[Tensor]:
     """The gradients of those of `hidden`, `weight` and `bias` that are `needed`. Plain if `d_others` is None."""
@@ -160,7 +168,7 @@ def _backward(
         hits = torch.cat([targets[:, None], other_ids], 1), d_all * inv_temperature
         d_logprob, targets = d_all.sum(1), torch.full_like(targets, -1)
     per_row = [None if t is None else t.detach().contiguous() for t in (d_logprob, d_entropy, entropy, lse)]
-    if hits is None and bias is None and fused_head.can_fuse(x, weight):
+    if hits is None and bias is None and not cap and fused_head.can_fuse(x, weight):
         with torch.autocast(x.device.type, enabled=False):
             found = fused_head.backward(x, weight, needed, targets.contiguous(), per_row, inv_temperature)
         return [d.to(like.dtype) for d, like in zip(found, (hidden, weight), strict=True) if d is not None]
@@ -181,9 +189,10 @@ def _backward(
             local = _in_tile(targets, start, spare)  # the kernel wants each target inside the tile
             for at in row_chunks:
                 chunk: list[Any] = [None if t is None else t[at] for t in per_row]
-                logits = _logits(x[at], w, b)
+                logits = _logits(x[at], w, b, cap)
+                through_cap = _cap_slopes(logits, cap)
                 logits[:, spare:] = -torch.inf
-                in_place = x.dtype == torch.float32 or hits is not None
+                in_place = x.dtype == torch.float32 or hits is not None or cap
                 d_logits = logits if in_place else torch.empty_like(logits, dtype=x.dtype)
                 _grpokern.logprob_backward(
                     d_logits, chunk[0], chunk[1], chunk[2], chunk[3], logits, local[at], inv_temperature, queue
@@ -191,14 +200,14 @@ def _backward(
                 if hits is not None:
                     d_logits.scatter_add_(1, _in_tile(hits[0][at], start, spare), hits[1][at])
                     d_logits[:, spare] = 0  # it might overflow float16
-                    d_logits = d_logits.to(x.dtype)
+                d_logits = (d_logits if through_cap is None else d_logits.mul_(through_cap)).to(x.dtype)
                 if d_hidden is not None:
                     _product(d_logits, w, add_to=d_hidden[at])
                 if d_weight is not None:
                     _product(d_logits[:, :spare].T, x[at], add_to=d_weight[words])
                 if d_bias is not None:
                     d_bias[words] += d_logits[:, :spare].sum(0, dtype=torch.float32)
-                del logits, d_logits
+                del logits, d_logits, through_cap
     return [d.to(x.dtype) for d, x in zip(sums, inputs, strict=True) if d is not None and x is not None]
 
 
@@ -210,7 +219,7 @@ def _empty_gradients(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    *tensors, _, _, _, ctx.inv_temperature, ctx.dtype = inputs
+    *tensors, _, _, _, ctx.inv_temperature, ctx.cap, ctx.dtype = inputs
     _, entropy, lse, *more = output
     other_ids, slopes = more[1] if len(more) == 2 else None, more[0] if len(more) == 1 else None
     # A copy, so that the caller may change the entropy in place.
@@ -228,8 +237,8 @@ def _differentiate(ctx: Any, d_outputs: list[Tensor | None]) -> tuple[Tensor | N
         gradients = [(slopes * (scales[:, None] / chunks.SLOPE_SCALE)).to(hidden.dtype)]
     else:
         per_row = targets, entropy, lse, d_logprob, d_outputs[1], other_ids, None if other_ids is None else d_outputs[3]
-        gradients = _backward(hidden, weight, bias, needed, *per_row, ctx.inv_temperature, ctx.dtype)
-    return *(gradients.pop(0) if need else None for need in needed), *[None] * 6
+        gradients = _backward(hidden, weight, bias, needed, *per_row, ctx.inv_temperature, ctx.cap, ctx.dtype)
+    return *(gradients.pop(0) if need else None for need in needed), *[None] * 7
 
 
 _forward.register_fake(_empty_outputs)
@@ -245,11 +254,12 @@ def linear_head(
     temperature: float,
     others: Others | None = None,
     rounded_to: torch.dtype = torch.float32,
+    cap: float = 0.0,
 ) -> tuple[Tensor, ...]:
     """Each row's log-prob of its target, and entropy, under softmax((hidden W^T + bias) / temperature).
 
     With `others`, then their log-probs and the ids of the likeliest. An fp32 weight is multiplied in the dtype of
-    autocast, or else in `rounded_to`.
+    autocast, or else in `rounded_to`. A `cap` other than 0 is a soft one on the logits, before the temperature.
     """
     device = hidden.device.type
     # The op casts for itself, so the gradient of an fp32 weight is not rounded to the autocast dtype.
@@ -258,7 +268,7 @@ def linear_head(
     top_k, candidates = others or (0, None)
     frozen = not (weight.requires_grad or (bias is not None and bias.requires_grad))
     sloped = frozen and hidden.requires_grad and torch.is_grad_enabled()
-    outputs = _forward(hidden, weight, bias, targets, top_k, candidates, sloped, 1 / temperature, dtype)
+    outputs = _forward(hidden, weight, bias, targets, top_k, candidates, sloped, 1 / temperature, cap, dtype)
     logprob, entropy, _, *more = outputs
     return (logprob, entropy, more[0], more[1][:, :top_k]) if len(more) == 2 else (logprob, entropy)
 
@@ -271,6 +281,7 @@ def wrapped_head(
     targets: Tensor,
     temperature: float,
     others: Others | None = None,
+    cap: float = 0.0,
 ) -> tuple[Tensor, ...]:
     """`linear_head` for a head that is more than a matrix, such as one with an adapter."""
     state = adapter_state()
@@ -279,7 +290,8 @@ def wrapped_head(
     def run(hidden: Tensor, targets: Tensor, candidates: Tensor | None) -> tuple[Tensor, ...]:
         if adapter_state() != state:  # backward runs the head again
             raise RuntimeError("lm_head's adapters were switched between score() and backward: call backward first")
-        log_p = (head(hidden).float() / temperature).log_softmax(-1)
+        logits = head(hidden).float()
+        log_p = (((logits / cap).tanh() * cap if cap else logits) / temperature).log_softmax(-1)
         entropy = -(log_p.exp() * log_p.masked_fill(log_p.isneginf(), 0)).sum(-1)
         logprob = log_p.gather(-1, targets[:, None])[:, 0]
         if not top_k and candidates is None:

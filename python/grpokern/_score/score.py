@@ -109,7 +109,7 @@ def score(
             return_dict=True,
             **keywords,
         ).logits
-    results = recovered(results, answers, frame.logit_scale, sharded)
+    results = recovered(results, answers, frame, sharded)
 
     def by_row(values: Tensor) -> Tensor:
         k = values.shape[1:]

@@ -3,6 +3,7 @@
 That keeps the head inside the model's forward pass, where DDP, FSDP2 and Accelerate's autocast expect it.
 """
 
+import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +18,7 @@ from grpokern._libraries import trl
 from grpokern._libraries.peft import active_module, adapter_state
 from grpokern._libraries.torch import compiled_module, is_linear_stock, was_never_written
 from grpokern._models.altered import own_class, why_it_must_run
-from grpokern._models.description import Description
+from grpokern._models.description import Description, Frame
 from grpokern._models.weights import layer_dtype
 from grpokern._score.head import Others, linear_head, wrapped_head
 from grpokern._score.shadows import Shadow
@@ -80,6 +81,7 @@ def scoring_head(
     """Yields a list that gets an entry for each call of the head."""
     head, vocab, dtype = heads(model)[-1], model.vocab, layer_dtype(model)
     temperature /= model.frame.logit_scale
+    cap = float(model.frame.logit_cap or 0)
     answers: list[Answer] = []
     forward, matrix = head.forward, _matrix_of(head)
     rounded_to = dtype if trl.is_fp32_head(head, vars(head).get("forward")) else torch.float32
@@ -93,17 +95,22 @@ def scoring_head(
             torch.clear_autocast_cache()  # the layers' 16-bit weights would sit under the head's peak
         if matrix is not None:
             results = linear_head(
-                hidden.squeeze(0), matrix.weight, matrix.bias, targets, temperature, others, rounded_to
+                hidden.squeeze(0), matrix.weight, matrix.bias, targets, temperature, others, rounded_to, cap
             )
         else:
             state = partial(adapter_state, head)
-            results = wrapped_head(forward, state, vocab, hidden.squeeze(0).to(dtype), targets, temperature, others)
+            results = wrapped_head(
+                forward, state, vocab, hidden.squeeze(0).to(dtype), targets, temperature, others, cap
+            )
         uses: list[None] = []
         watched = entropy and not torch.compiler.is_compiling()
         stacked, top_ids = _Stack.apply(*results[:2], uses) if watched else torch.stack(results[: 1 + entropy]), None
         if others is not None:
             stacked, top_ids = torch.cat([stacked, results[2].T]), results[3]
-        answers.append(Answer(stacked, stacked.detach().clone(), top_ids, uses))
+        copy = stacked.detach().clone()
+        if cap:  # the model will cap what it gets, so it gets ones, which carry only the gradient
+            stacked = (stacked - copy).masked_fill(~copy.isfinite(), 0) + 1
+        answers.append(Answer(stacked, copy, top_ids, uses))
         return stacked
 
     shadow(head, "forward", scoring_forward)
@@ -114,12 +121,17 @@ def scoring_head(
         del _this_thread.request
 
 
-def recovered(results: Tensor, answers: list[Answer], scale: float, sharded: bool) -> Tensor:
+def recovered(results: Tensor, answers: list[Answer], frame: Frame, sharded: bool) -> Tensor:
     """What the head returned, from the model's `results`, on which its wrappers' backward hooks hang."""
+    scale, cap = frame.logit_scale, frame.logit_cap
+    if cap and len(answers) == 1:
+        one = math.tanh(1 / cap)
+        if results.shape == answers[0].copy.shape and ((results - cap * one).abs() <= 2**-7 * cap * one).all():
+            return answers[0].copy + (results - results.detach()).float() / (1 - one**2)
     if scale != 1:  # the head has applied that, and the model then scales what it returned
         results = results / scale
     tolerance = 2**-7 if sharded else 2**-21 if scale != 1 else 0  # FSDP2 may round a model's output to 16 bits
-    if len(answers) != 1 or not _is_unchanged(results, answers[0], tolerance, scale):
+    if cap or len(answers) != 1 or not _is_unchanged(results, answers[0], tolerance, scale):
         raise UnsupportedError("model: its forward skips its head or changes the logits after it, and score() has none")
     if not tolerance:
         return results

@@ -5,7 +5,7 @@ from typing import Any
 from _grpokern import UnsupportedError
 from grpokern._libraries.peft import active_module
 from grpokern._libraries.torch import optional_member as part
-from grpokern._models.description import Family, Frame, Layer, text_config
+from grpokern._models.description import Family, Frame, Layer, is_multimodal, text_config
 from grpokern._models.families import llama
 from grpokern._models.families.llama import norm_from_one as norm
 
@@ -14,12 +14,16 @@ def frame(decoder: Any) -> Frame:
     config, plain = text_config(decoder), llama.frame(decoder, norm)
     if config.use_bidirectional_attention:
         raise UnsupportedError("model: attention that is not causal (use_bidirectional_attention) is not supported")
-    if config.final_logit_softcapping is not None:
-        raise UnsupportedError("model: a soft cap on the logits (final_logit_softcapping) is not supported")
-    return plain._replace(embedding_scale=part(active_module(plain.embedding), "embed_scale"))
+    # The class that takes images leaves the cap out.
+    cap = None if is_multimodal(decoder) else config.final_logit_softcapping
+    return plain._replace(embedding_scale=scale_of(plain.embedding), logit_cap=cap)
 
 
-def layer(module: Any) -> Layer:
+def scale_of(embedding: Any) -> Any:
+    return part(active_module(embedding), "embed_scale")
+
+
+def layer(module: Any, norm: llama.NormReader = norm) -> Layer:
     attention, mlp = llama.attention(module, normed=True, norm=norm), llama.mlp(module, norm=norm)
     mixer = attention.block._replace(after=norm(module, "post_attention_layernorm"))
     block = mlp.block._replace(

@@ -1,6 +1,7 @@
 """Writes a model and its tokenizer as a folder that `from_pretrained` opens."""
 
 import shutil
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,9 @@ def _copy_processor(source: str, folder: Path) -> None:
     for name in _PROCESSOR:
         try:
             found = cached_file(source, name)
-        except OSError:  # the source has no such file
+        except OSError:  # the source has no such file, or is out of reach
             continue
         shutil.copyfile(str(found), folder / name)
+    if not any((folder / name).exists() for name in _PROCESSOR):
+        message = f"the saved model lacks the settings of a processor, which images need: {source} gave none"
+        warnings.warn(message, stacklevel=1)
