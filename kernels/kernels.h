@@ -215,7 +215,7 @@ typedef struct {
 } gk_fusion;
 
 /* Products x W^T + low adapter^T + bias with one to three matrices, each read where it lies. */
-typedef struct gk_linear_params {
+typedef struct {
     void *out;
     const void *x;   /* [rows, k] */
     const void *low; /* [rows, rank]: x through LoRA's first matrix */
@@ -229,7 +229,6 @@ typedef struct gk_linear_params {
     bool in_order;    /* a fused product sums k in one pass, and so rounds as cuBLAS does for a trainer */
     gk_tiling tiling; /* which `can_tile` accepts */
     gk_fusion fusion;
-    const struct gk_linear_params *next; /* host: the product whose weights are read next, or NULL. Only a hint */
 } gk_linear_params;
 
 static inline gk_dtype gk_output_dtype(const gk_linear_params *p) {

@@ -60,8 +60,8 @@ static gk_status add_stretches(gk_context *ctx, gk_batch *batch, gk_branch *b, i
     return GK_OK;
 }
 
-/* Goes down the tree of the groups. A short stretch is left to each branch below it. Ancestors come first, so the rows
- * of a stretch have all had the same ones before it. */
+/* Goes down the tree of the groups. A short stretch is left to each branch below it, and a lone row's last to that row.
+ * Ancestors come first, so the rows of a stretch have all had the same ones before it. */
 static gk_status find_stretches(gk_context *ctx, gk_batch *batch, int32_t short_keys) {
     gk_group *groups = batch->groups.at;
     GK_PUSH(ctx, batch->branches, ((gk_branch){.end = (int32_t)batch->groups.count}));
@@ -72,7 +72,7 @@ static gk_status find_stretches(gk_context *ctx, gk_batch *batch, int32_t short_
         for (int32_t other = b.first + 1; other < b.end; other++) to = (int32_t)gk_min(to, groups[other].common);
         const bool is_short = keys_before(batch, g, to) - keys_before(batch, g, b.from) <= short_keys;
         const bool is_leaf = b.end - b.first == 1;
-        if (is_leaf || !is_short) GK_TRY(add_stretches(ctx, batch, &b, to, is_short));
+        if (is_leaf || !is_short) GK_TRY(add_stretches(ctx, batch, &b, to, is_short || (is_leaf && g->count == 1)));
         g->unread = b.from;
         for (int32_t end = b.first + 1; !is_leaf && end <= b.end; end++) {
             if (end < b.end && groups[end].common > to) continue;
@@ -126,21 +126,23 @@ static gk_status add_shared_items(gk_context *ctx, gk_batch *batch, gk_stretch s
     return GK_OK;
 }
 
-/* The row's first item also takes `prompt_keys` keys of the prompt. */
+/* The last `prompt_keys` keys of the row's prompt, and then its own. */
 static gk_status add_own_items(gk_context *ctx, gk_batch *batch, int32_t row, const gk_sequence *sequence,
                                int32_t prompt_at, int32_t prompt_keys, int64_t span) {
-    int32_t keys = own_keys(sequence), piece = piece_length(keys, span), pages_at = (int32_t)batch->pages.count;
+    const int32_t before = (int32_t)gk_round_up(prompt_keys, GK_PAGE), keys = own_keys(sequence);
+    const int32_t piece = piece_length((int64_t)before + keys, span), pages_at = (int32_t)batch->pages.count;
     for (int64_t i = 0; i < sequence->pages.count; i++) GK_PUSH(ctx, batch->pages, sequence->pages.at[i]);
-    for (int32_t key = 0; key < keys; key += piece) {
+    for (int32_t key = -before; key < keys; key += piece) {
+        const int32_t read = (int32_t)gk_min(before + key, before), own = (int32_t)gk_max(0, key);
         GK_TRY(add_item(ctx, batch,
                         (gk_attention_item){.row = row,
                                             .rows = 1,
-                                            .shared_at = prompt_at,
-                                            .shared_keys = key == 0 ? prompt_keys : 0,
-                                            .shared_first = batch->rows.at[row].shared - prompt_keys,
-                                            .own_at = pages_at + key / GK_PAGE,
-                                            .own_begin = key,
-                                            .own_end = (int32_t)gk_min(keys, key + piece)}));
+                                            .shared_at = prompt_at + read / GK_PAGE,
+                                            .shared_keys = (int32_t)gk_max(0, gk_min(piece, prompt_keys - read)),
+                                            .shared_first = batch->rows.at[row].shared - prompt_keys + read,
+                                            .own_at = pages_at + own / GK_PAGE,
+                                            .own_begin = own,
+                                            .own_end = (int32_t)gk_max(0, gk_min(keys, key + piece))}));
     }
     return GK_OK;
 }

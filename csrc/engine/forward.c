@@ -89,9 +89,8 @@ static gk_linear_params product_of(gk_forward *f, const gk_projection *projectio
 
 static bool is_fused(gk_linear_params p) { return p.tiling.route == GK_ROUTE_FUSED; }
 
-/* `next` takes its output, and may be NULL. */
-static gk_status multiply(gk_forward *f, void *out, const gk_projection *projection, const void *x, gk_linear_params p,
-                          const gk_linear_params *next) {
+static gk_status multiply(gk_forward *f, void *out, const gk_projection *projection, const void *x,
+                          gk_linear_params p) {
     if (p.rank > 0) {
         const gk_projection lowering = {.matrices = {projection->lowering}, .count = 1, .k = p.k};
         gk_linear_params first = product_of(f, &lowering, p.rows, GK_LINEAR_CONCAT);
@@ -99,7 +98,7 @@ static gk_status multiply(gk_forward *f, void *out, const gk_projection *project
         first.fusion = (gk_fusion){0}; /* the second product divides both of its terms */
         GK_TRY(f->ctx->backend->linear(f->ctx, &first));
     }
-    p.out = out, p.x = x, p.next = f->decode ? next : NULL;
+    p.out = out, p.x = x;
     return f->ctx->backend->linear(f->ctx, &p);
 }
 
@@ -152,20 +151,15 @@ static bool can_share_norm(gk_forward *f, const gk_block *ending, consumer next)
            is_fused(product_of(f, next.projection, rows, next.kind));
 }
 
-static gk_linear_kind ending_kind(const gk_block *block) {
-    return block->after.gain.data ? GK_LINEAR_CONCAT : GK_LINEAR_RESIDUAL;
-}
-
 /* Rows of the product that ends a block. With `shared`, it also does the next norm, but for the division.
  * What a norm follows goes to `hidden`, whose rows have been read by now. */
 static gk_status end_block(gk_forward *f, const gk_block *block, const void *x, int32_t row, consumer next,
                            bool shared) {
     const gk_projection *projection = &block->out;
-    const gk_linear_params following = product_of(f, next.projection, block_at(f, row), next.kind);
     f->squares = (gk_squares){0};
     if (block->after.gain.data) {
         return multiply(f, gk_row_of(f, f->at.hidden, row, f->model->width), projection, x,
-                        product_of(f, projection, block_at(f, row), GK_LINEAR_CONCAT), &following);
+                        product_of(f, projection, block_at(f, row), GK_LINEAR_CONCAT));
     }
     gk_linear_params p = product_of(f, projection, block_at(f, row), GK_LINEAR_RESIDUAL);
     if (shared) {
@@ -176,7 +170,7 @@ static gk_status end_block(gk_forward *f, const gk_block *block, const void *x, 
                                                      (int32_t)gk_ceil_div(f->model->width, p.tiling.columns)};
     }
     float *residual = (float *)(f->pass->workspace + f->at.residual);
-    return multiply(f, residual + (int64_t)row * f->model->width, projection, x, p, &following);
+    return multiply(f, residual + (int64_t)row * f->model->width, projection, x, p);
 }
 
 static gk_status project_hidden(gk_forward *f, size_t to, const gk_projection *projection, const char *op) {
@@ -184,7 +178,7 @@ static gk_status project_hidden(gk_forward *f, size_t to, const gk_projection *p
     for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row)) {
         GK_TRY(multiply(f, gk_row_of(f, to, row, gk_outputs(projection)), projection,
                         gk_row_of(f, f->at.hidden, row, f->model->width),
-                        product_of(f, projection, block_at(f, row), GK_LINEAR_CONCAT), NULL));
+                        product_of(f, projection, block_at(f, row), GK_LINEAR_CONCAT)));
     }
     return GK_OK;
 }
@@ -214,8 +208,7 @@ static gk_status run_mlp(gk_forward *f, const gk_layer *layer, consumer next) {
         gk_announce_op(f, "gate_up");
         gk_linear_params gated = product_of(f, &layer->mlp.in, block_at(f, row), GK_LINEAR_SWIGLU);
         gated.activation = layer->activation;
-        const gk_linear_params down = product_of(f, &layer->mlp.out, gated.rows, ending_kind(&layer->mlp));
-        GK_TRY(multiply(f, mlp, &layer->mlp.in, gk_row_of(f, f->at.hidden, row, f->model->width), gated, &down));
+        GK_TRY(multiply(f, mlp, &layer->mlp.in, gk_row_of(f, f->at.hidden, row, f->model->width), gated));
         gk_announce_op(f, "down");
         GK_TRY(end_block(f, &layer->mlp, mlp, row, next, shared));
     }
@@ -279,8 +272,7 @@ gk_status gk_draw_tokens(gk_forward *f, gk_sample_params sample) {
         head.fusion.tile_sums = sample.summed ? sample.tile_sums : NULL;
         head.fusion.inv_temperature = pass->inv_temperature;
         gk_announce_op(f, "head");
-        GK_TRY(multiply(f, pass->workspace + f->at.logits, &m->head, gk_row_of(f, f->at.hidden, row, m->width), head,
-                        NULL));
+        GK_TRY(multiply(f, pass->workspace + f->at.logits, &m->head, gk_row_of(f, f->at.hidden, row, m->width), head));
         const gk_cap_params cap = {(float *)sample.logits, (int64_t)sample.row_count * m->vocab, m->logit_cap};
         if (cap.cap > 0) GK_TRY(ctx->backend->cap(ctx, &cap));
         gk_announce_op(f, "sample");

@@ -36,15 +36,6 @@ __device__ __forceinline__ void prefetch_to_l2(const void *from) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
 }
 
-// The same for a multiple of 16 bytes. Only Hopper has one instruction for it.
-__device__ __forceinline__ void prefetch_to_l2(const void *from, int bytes) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-#else
-    for (int i = 0; i < bytes; i += 128) prefetch_to_l2(static_cast<const char *>(from) + i);
-#endif
-}
-
 __device__ __forceinline__ void named_barrier_wait(int id, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }

@@ -99,11 +99,15 @@ def test_a_patched_trainer_has_stocks_gradients(tmp_path, kind, lora):
 
 @pytest.mark.filterwarnings("error:the model runs on transformers")
 @pytest.mark.parametrize(
-    ("kind", "rank"), [("qwen3_5", 0), ("qwen3_5", 2), ("gemma3", 0), ("mistral3", 2), ("gemma4", 0)]
+    ("kind", "rank"), [("qwen3_5", 0), ("qwen3_5", 2), ("gemma3", 0), ("mistral3", 2), ("gemma4", 2)]
 )
 def test_a_saved_model_keeps_its_vision_weights_and_processor(tmp_path, kind, rank):
     start, run = save_multimodal(kind, tmp_path / "start"), tmp_path / "run"
-    grpo.train(replace(small_config(start, run), lora_rank=rank, weight_decay=0.1, kl_coef=0.1), low_token, ROWS)
+    grpo.train(
+        replace(small_config(start, run), lora_rank=rank, weight_decay=0.1, kl_coef=0.1, reward_truncated=True),
+        low_token,
+        ROWS,
+    )
     before, after = (AutoModelForImageTextToText.from_pretrained(path).state_dict() for path in (start, run / "model"))
     changed = {name for name, weight in before.items() if not weight.equal(after[name])}
     assert changed and all("language_model" in name or "lm_head" in name for name in changed)

@@ -27,9 +27,10 @@ def test_several_row_tiles(gpu, n):
     assert_follows(model, rollout(model, n, tokens=4))
 
 
-def test_a_prefill_large_enough_for_the_training_pass_products(gpu):
+@pytest.mark.parametrize("family", ["qwen3", "llama"])
+def test_a_prefill_large_enough_for_the_training_pass_products(gpu, family):
     sizes = {"hidden_size": 1024, "intermediate_size": 1536, "num_attention_heads": 16, "num_key_value_heads": 4}
-    model = tiny_model("qwen3", gpu, **sizes, attention_bias=False, initializer_range=0.04)
+    model = tiny_model(family, gpu, **sizes, head_dim=128, initializer_range=0.04)
     assert_follows(model, grpokern.generate(model, random_prompts(2100, 1901), n=2, max_new_tokens=24))
 
 

@@ -179,13 +179,23 @@ def test_no_rows_give_a_zero_gradient(backend):
 def test_opcheck(backend, plain):
     hidden, weight, bias, targets = inputs(backend, 5, 211)
     others = (0, None) if plain else (2, targets.repeat(3, 1).T)
-    arguments = hidden, weight, None if plain else bias, targets, *others, plain, 1.25, backend.dtype
+    arguments = (
+        hidden,
+        weight,
+        None if plain else bias,
+        targets,
+        *others,
+        plain,
+        1.25,
+        0.0 if plain else 3.0,
+        backend.dtype,
+    )
     assert set(torch.library.opcheck(_head._forward, arguments).values()) == {"SUCCESS"}
     with torch.no_grad():
         _, entropy, lse, *more = _head._forward(*arguments)
     tensors = [None if x is None else x.detach() for x in arguments[:3]]
     per_row = targets, entropy, lse, lse.clone(), None, *((None, None) if plain else more[::-1])
-    arguments = *tensors, [True, True, not plain], *per_row, 1.25, backend.dtype
+    arguments = *tensors, [True, True, not plain], *per_row, 1.25, 0.0 if plain else 3.0, backend.dtype
     assert set(torch.library.opcheck(_head._backward, arguments).values()) == {"SUCCESS"}
 
 

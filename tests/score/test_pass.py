@@ -70,7 +70,8 @@ def test_each_gradient_on_each_path(target, family, lora, checkpointing):
     on_gpu = target.device.type == "cuda"
     model = tiny_model(family, target, **(WIDE | {"initializer_range": 0.06} if on_gpu else {}))
     model = checkpointed(model) if checkpointing else model
-    model = with_lora(model) if lora else model
+    # Modules round as stock's do, and at a low rank two such errors may differ by half.
+    model = with_lora(model, r=4 if layers_on_the_pass(model) else 32) if lora else model
     rows = rows_of((70, [300, 1, 40]), (1, [3, 200])) if on_gpu else rows_of((20, [30, 1]), (1, [3, 25]))
     with layer_calls() as calls:
         assert_matches_stock(model, rows) if target.dtype == torch.float32 else assert_each_as_near_as_stock(

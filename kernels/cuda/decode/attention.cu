@@ -16,8 +16,6 @@
 namespace gk {
 namespace {
 
-constexpr int AHEAD_BYTES = 64 << 10; // that a block asks L2 for, beyond its ring
-
 template <int D> constexpr int PAGE_BYTES = 2 * GK_PAGE *D * 2; // keys, then values
 
 __device__ __forceinline__ int first_seen(const gk_decode_attention_params &p, const gk_row &row) {
@@ -130,8 +128,7 @@ __device__ __forceinline__ void prepare_inputs(char *tile, T *fresh, const gk_de
 
 template <typename T, typename H, int WARPS, int STAGES, int BLOCKS>
 __global__ void __launch_bounds__(WARPS *WARP, BLOCKS)
-    decode_attention_kernel(const gk_decode_attention_params p, const Grouping grouping, bool in_step,
-                            int tiles_ahead) {
+    decode_attention_kernel(const gk_decode_attention_params p, const Grouping grouping, bool in_step) {
     constexpr int D = H::D / SLICES<H>, TEAMS = WARPS / SLICES<H>;
     constexpr int STAGE_BYTES = WARPS * PAGE_BYTES<D>, LAST_STAGE = (STAGES - 1) * STAGE_BYTES;
     __shared__ uint4 fresh[2 * H::D / 8];
@@ -170,9 +167,6 @@ __global__ void __launch_bounds__(WARPS *WARP, BLOCKS)
     };
 #pragma unroll 1
     for (int tile = 0; tile < STAGES - 1; tile++) fetch(tile, tile * STAGE_BYTES);
-    // Memory is all but idle while the previous kernel ends.
-    if (slice == 0 && lane >= STAGES - 1 && lane < STAGES - 1 + tiles_ahead && lane * TEAMS + team < span.pages)
-        prefetch_to_l2(page_keys<T, H>(p.heads, page_numbers, head), 2 * GK_PAGE * size * sizeof(T));
 
     // The queries borrow the last stage.
     const Queries queries = {grouping, item.rows * grouping.size, head};
@@ -240,8 +234,7 @@ gk_status launch_shape(gk_context *ctx, const gk_decode_attention_params &p) {
     dim3 grid(p.heads.kv_heads, min(p.item_count, MOST_Y), ceil_div(p.item_count, MOST_Y));
     return launch(ctx, decode_attention_kernel<T, H, WARPS, STAGES, BLOCKS>,
                   {"decode_attention", grid, WARPS * WARP, SHARED_BYTES, true}, p,
-                  Grouping(p.heads.q_heads / p.heads.kv_heads), ctx->capturing && p.heads.k,
-                  ctx->capturing && on_hopper(ctx) ? AHEAD_BYTES / (WARPS * PAGE_BYTES<D>) : 0);
+                  Grouping(p.heads.q_heads / p.heads.kv_heads), ctx->capturing && p.heads.k);
 }
 
 } // namespace

@@ -6,8 +6,7 @@
 // engine. The grid is [splits of k, row tiles, column tiles], and a tile's splits are a cluster (finish.cuh).
 //
 // Large matrices are bound by memory. Small ones are bound by the chain from one kernel's last store to the next
-// one's first, so in a step graph the ring fills with weights while earlier kernels still run. Two rings seldom fit
-// side by side, so a block also asks L2 for the first weights of the next product.
+// one's first, so in a step graph the ring fills with weights while earlier kernels still run.
 #include "cuda/tensor_map.cuh"
 #include "finish.cuh"
 
@@ -24,29 +23,6 @@ constexpr int GROUP_ROWS = 64, ROW_BYTES = SLAB * 2;
 // The next kernel may start when this many slabs are left to ask for. Any sooner, its weights would hold up ours.
 constexpr int LEAD = 3;
 constexpr size_t SMALL_INBOX_BYTES = 24 << 10;
-
-// Of the next product's weights: what memory delivers between two products, and during a short one.
-constexpr int AHEAD_BYTES = 8 << 20, AHEAD_OF_SHORT_BYTES = 16 << 20;
-
-// The first bytes of each split's share of each row, in up to three matrices.
-struct Ahead {
-    const char *weights[3];
-    int ends[3]; // in pieces
-    int splits, slabs, row_bytes, bytes;
-
-    // Run by a warp of each block.
-    __device__ __forceinline__ void ask() const {
-        const int blocks = gridDim.x * gridDim.y * gridDim.z;
-        const int block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
-#pragma unroll 1
-        for (int i = block * WARP + threadIdx.x % WARP; i < ends[2]; i += blocks * WARP) {
-            const int matrix = (i >= ends[0]) + (i >= ends[1]), piece = matrix ? i - ends[matrix - 1] : i;
-            const int first = slabs * (piece % splits) / splits * ROW_BYTES;
-            prefetch_to_l2(weights[matrix] + static_cast<int64_t>(piece / splits) * row_bytes + first,
-                           min(bytes, row_bytes - first));
-        }
-    }
-};
 
 // Each factor, and the adapter's that continues it from the next whole slab.
 struct Maps {
@@ -116,7 +92,7 @@ struct Slab {
 // Run by a warp, of which one lane does the work.
 template <gk_linear_kind KIND, int COLUMNS>
 __device__ __forceinline__ void feed(const Maps &maps, const gk_linear_params &p, const Place &at, Barriers &barriers,
-                                     int first, int count, const Ahead &next) {
+                                     int first, int count) {
     const int x_bytes = p.tiling.rows * ROW_BYTES, ahead = fixed(min(p.tiling.stages, count));
     const int k = fixed(p.k), first_row = fixed(at.first_row);
     const uint64_t kept = evict_normally(), once = evict_first();
@@ -132,23 +108,20 @@ __device__ __forceinline__ void feed(const Maps &maps, const gk_linear_params &p
     };
     auto fetch_x = [&] { copy_box_async(stage.place, maps.x[slab.adapter], slab.column, first_row, stage.full, kept); };
 
-    if (one_lane()) {
-        prefetch_map(maps.x[0]);
+    if (!one_lane()) return;
+    prefetch_map(maps.x[0]);
 #pragma unroll 1
-        for (int i = 0; i < ahead; i++, early.advance(), early_slab.advance(k)) fetch_weights(early, early_slab);
-        if (count - ahead <= LEAD) release_next_kernel();
-        wait_previous_kernel();
+    for (int i = 0; i < ahead; i++, early.advance(), early_slab.advance(k)) fetch_weights(early, early_slab);
+    if (count - ahead <= LEAD) release_next_kernel();
+    wait_previous_kernel();
 #pragma unroll 1
-        for (int i = 0; i < ahead; i++, stage.advance(), slab.advance(k)) fetch_x();
+    for (int i = 0; i < ahead; i++, stage.advance(), slab.advance(k)) fetch_x();
 #pragma unroll 1
-        for (int left = count - ahead; left > 0; left--, stage.advance(), slab.advance(k)) {
-            if (left == LEAD) release_next_kernel();
-            wait_phase(stage.full + EMPTY, stage.parity ^ 1);
-            fetch_weights(stage, slab), fetch_x();
-        }
+    for (int left = count - ahead; left > 0; left--, stage.advance(), slab.advance(k)) {
+        if (left == LEAD) release_next_kernel();
+        wait_phase(stage.full + EMPTY, stage.parity ^ 1);
+        fetch_weights(stage, slab), fetch_x();
     }
-    __syncwarp();
-    next.ask();
 }
 
 template <typename T, int N>
@@ -175,8 +148,7 @@ __device__ __forceinline__ void multiply(float (&sums)[N][4], Cursor stage, uint
 // CONCAT's kernel also serves RESIDUAL. The head has many tiles, and leaves registers for the next one's block.
 template <typename T, gk_linear_kind KIND, int COLUMNS>
 __global__ void __launch_bounds__(2 * WARPGROUP + WARP, KIND == GK_LINEAR_LOGITS ? 2 : 1)
-    fused_linear_kernel(const __grid_constant__ Maps maps, const __grid_constant__ gk_linear_params p,
-                        const __grid_constant__ Ahead next, int inbox_at) {
+    fused_linear_kernel(const __grid_constant__ Maps maps, const __grid_constant__ gk_linear_params p, int inbox_at) {
 #if GK_HOPPER_CODE
     __shared__ Barriers barriers;
     __shared__ __align__(8) float biases[COLUMNS];
@@ -197,7 +169,7 @@ __global__ void __launch_bounds__(2 * WARPGROUP + WARP, KIND == GK_LINEAR_LOGITS
     __syncthreads();
     if (splits > 1 && !inbox_in_ring) cluster_barrier();
     if (warp == math_warps) {
-        feed<KIND, COLUMNS>(maps, p, at, barriers, first, count, next);
+        feed<KIND, COLUMNS>(maps, p, at, barriers, first, count);
         __syncwarp();
         if (splits > 1 && inbox_in_ring) cluster_barrier();
         return;
@@ -274,20 +246,6 @@ gk_status map_factors(gk_context *ctx, Maps &maps, const gk_linear_params &p) {
     return map(maps.x, p.x, p.low, p.rows, p.tiling.rows);
 }
 
-Ahead ahead_of(const gk_linear_params &p) {
-    if (!p.next || p.next->tiling.route != GK_ROUTE_FUSED || p.next->kind == GK_LINEAR_LOGITS) return {};
-    const gk_linear_params &next = *p.next;
-    Ahead a = {{}, {}, next.tiling.splits, next.k / SLAB, 2 * next.k};
-    for (int i = 0, pieces = 0; i < 3; i++) {
-        a.weights[i] = static_cast<const char *>(next.matrices[i].weight);
-        a.ends[i] = pieces += i < next.count ? next.matrices[i].n * a.splits : 0;
-    }
-    const bool is_short = ceil_div(p.k, SLAB) <= p.tiling.splits * (p.tiling.stages + LEAD);
-    const int slabs = (is_short ? AHEAD_OF_SHORT_BYTES : AHEAD_BYTES) / a.ends[2] / ROW_BYTES;
-    a.bytes = std::min(slabs, ceil_div(a.slabs, a.splits)) * ROW_BYTES;
-    return a.bytes > 0 ? a : Ahead{};
-}
-
 } // namespace
 
 size_t fused_shared_bytes(const gk_linear_params &p, const gk_tiling &t) {
@@ -301,25 +259,24 @@ gk_status fused_linear(gk_context *ctx, const gk_linear_params &p) {
     const dim3 grid(t.splits, ceil_div(p.rows, t.rows), column_tiles(p, t));
     const unsigned threads = ceil_div(t.rows, GROUP_ROWS) * WARPGROUP + WARP;
     const int inbox_at = static_cast<int>(inbox_offset(p, t));
-    const Ahead next = ahead_of(p);
     const Launch shape = {"linear_fused", grid, threads, fused_shared_bytes(p, t), ctx->capturing, grid.x};
     return with_dtype(p.dtype, [&](auto element) {
         using T = decltype(element);
         if (p.kind == GK_LINEAR_LOGITS)
-            return launch(ctx, fused_linear_kernel<T, GK_LINEAR_LOGITS, GK_SUM_TILE>, shape, maps, p, next, inbox_at);
+            return launch(ctx, fused_linear_kernel<T, GK_LINEAR_LOGITS, GK_SUM_TILE>, shape, maps, p, inbox_at);
         if (p.kind == GK_LINEAR_SWIGLU) {
             return with_index<std::size(SWIGLU_COLUMNS)>(
                 [&](int i) { return SWIGLU_COLUMNS[i] == t.columns; },
                 [&](auto i) {
                     return launch(ctx, fused_linear_kernel<T, GK_LINEAR_SWIGLU, SWIGLU_COLUMNS[i.value]>, shape, maps,
-                                  p, next, inbox_at);
+                                  p, inbox_at);
                 });
         }
         return with_index<std::size(CONCAT_COLUMNS)>(
             [&](int i) { return CONCAT_COLUMNS[i] == t.columns; },
             [&](auto i) {
                 return launch(ctx, fused_linear_kernel<T, GK_LINEAR_CONCAT, CONCAT_COLUMNS[i.value]>, shape, maps, p,
-                              next, inbox_at);
+                              inbox_at);
             });
     });
 }

@@ -89,7 +89,7 @@ bool as_product(gk_product_params &product, const gk_context *ctx, const gk_line
     const bool gated = p.kind == GK_LINEAR_SWIGLU;
     product = {p.out, p.x, {{}, {}, p.count}};
     for (int i = 0; i < p.count; i++) {
-        if (p.matrices[i].bias) return false;
+        if (p.matrices[i].bias) product.bias = p.scratch;
         product.weights.parts[i] = p.matrices[i].weight;
         product.n += product.weights.rows[i] = p.matrices[i].n;
     }
@@ -97,6 +97,22 @@ bool as_product(gk_product_params &product, const gk_context *ctx, const gk_line
     product.finish = gated ? GK_FINISH_GATE : GK_FINISH_STORE;
     if (gated) product.gate = {nullptr, p.out, nullptr, nullptr, p.rows, p.matrices[0].n, p.activation, p.dtype};
     return p.rows >= PRODUCT_ROWS && p.rank == 0 && p.count > 1 && gk_output_width(&p) % 8 == 0 && fuses(ctx, &product);
+}
+
+template <typename T>
+__global__ void __launch_bounds__(THREADS) stack_biases_kernel(const gk_linear_params p, int width) {
+    const int column = blockIdx.x * THREADS + threadIdx.x;
+    if (column < width) static_cast<T *>(p.scratch)[column] = static_cast<T>(Column<T>(p, column).offset());
+}
+
+gk_status by_product(gk_context *ctx, const gk_product_params &fused, const gk_linear_params &p) {
+    if (fused.bias) {
+        const Launch shape = {"bias", dim3(ceil_div(fused.n, THREADS)), THREADS};
+        GK_TRY(with_dtype(p.dtype, [&](auto element) {
+            return launch(ctx, stack_biases_kernel<decltype(element)>, shape, p, fused.n);
+        }));
+    }
+    return product(ctx, &fused);
 }
 
 } // namespace
@@ -108,7 +124,7 @@ size_t linear_scratch(int64_t rows, int64_t, int64_t swiglu_n) {
 gk_status linear(gk_context *ctx, const gk_linear_params *p) {
     if (p->tiling.route == GK_ROUTE_FUSED) return fused_linear(ctx, *p);
     if (p->tiling.route == GK_ROUTE_PORTABLE) return small_linear(ctx, *p);
-    if (gk_product_params fused; as_product(fused, ctx, *p)) return product(ctx, &fused);
+    if (gk_product_params fused; as_product(fused, ctx, *p)) return by_product(ctx, fused, *p);
     return with_dtype(p->dtype, [&](auto element) { return by_cublas<decltype(element)>(ctx, *p); });
 }
 

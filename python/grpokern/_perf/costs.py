@@ -99,7 +99,7 @@ def _delta(delta: Delta, rows: int, size: int) -> Cost:
     """Any engine must read the state. A GPU writes it only now and then."""
     state = rows * delta.value_heads * delta.head_dim**2
     past = rows * delta.value_heads * 3 * (delta.taps.shape[-1] - 1) * delta.head_dim
-    writes = 1 / (HELD_UPDATES + 1) if delta.taps.is_cuda else 1
+    writes = 1 / HELD_UPDATES if delta.taps.is_cuda else 1
     activations = rows * (len(delta.taps) + 2 * delta.value_heads * delta.head_dim)
     return Cost(state * _FP32 + _bytes(delta.taps), (writes * state + 2 * past) * _FP32 + activations * size, 7 * state)
 

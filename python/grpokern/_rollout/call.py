@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from _grpokern import packed_ids
-from grpokern._base.checks import MAX_ROWS, integer, listed
+from grpokern._base.checks import MAX_PACKED, MAX_ROWS, integer, listed
 from grpokern._base.device import upload
 from grpokern._models.decoder import find_decoder
 from grpokern._models.description import text_config
@@ -105,10 +105,14 @@ class Call:
         self.started, self.device = time.perf_counter(), subject.decoder.device
         config = text_config(subject.decoder)
         vocab, context = config.vocab_size, config.max_position_embeddings
-        self.prompt_ids = encode_prompts(
-            self.batch, self.tokenizer, context=context, template_kwargs=self.template_kwargs
-        )
-        prompts = [_checked(f"prompts[{index}]", ids, vocab, context) for index, ids in enumerate(self.prompt_ids)]
+        prompts = [ids for ids in map(packed_ids, self.batch) if ids is not None and _fits(ids, vocab, context)]
+        if len(prompts) == len(self.batch):  # whole histories come again with each turn, so they are read only once
+            self.prompt_ids = list(map(list, self.batch))
+        else:
+            self.prompt_ids = encode_prompts(
+                self.batch, self.tokenizer, context=context, template_kwargs=self.template_kwargs
+            )
+            prompts = [_checked(f"prompts[{index}]", ids, vocab, context) for index, ids in enumerate(self.prompt_ids)]
         bias = check_bias(self.options["logit_bias"], vocab)
         return build(prompts, self.n, self.sampling, Endings(eos, self.stops, self.tokenizer), bias)
 
@@ -116,7 +120,7 @@ class Call:
         tokenizer = self.tokenizer
         completion_ids = [row[:length].tolist() for row, length in zip(drawn.tokens, drawn.lengths, strict=True)]
         return Rollout(
-            prompt_ids=[list(ids) for ids in self.prompt_ids for _ in range(self.n)],
+            prompt_ids=[list(ids) if sample else ids for ids in self.prompt_ids for sample in range(self.n)],
             completion_ids=completion_ids,
             # With no wait, since other requests may have work on the stream.
             logprobs=upload(torch.from_numpy(drawn.logprobs), self.device),
@@ -125,6 +129,10 @@ class Call:
             texts=None if tokenizer is None else tokenizer.batch_decode(completion_ids, skip_special_tokens=True),
             stats=Stats(seconds=time.perf_counter() - self.started, **drawn.counters),
         )
+
+
+def _fits(ids: Ids, vocab: int, context: int) -> bool:
+    return 0 < len(ids) <= min(context, MAX_PACKED) and ids.max() < vocab
 
 
 def _checked(name: str, ids: list[int], vocab: int, context: int) -> Ids:
