@@ -153,12 +153,34 @@ typedef struct {
     float cap;
 } gk_cap_params;
 
+enum { GK_BLOCK_WEIGHTS = 64, GK_NESTED_BLOCKS = 256 };
+
+/* A matrix of 4-bit codes, two to a byte with the high half first. A weight is table[code] * its block's scale, rounded
+ * to the op's dtype. k is a multiple of GK_BLOCK_WEIGHTS. */
+typedef struct {
+    const float *table; /* [16], or NULL in a matrix that is not quantised */
+    const void *scales; /* for each block: a float, or if nested, a code of one byte */
+    /* If nested, a scale is nested_table[code] * nested_scales[block / GK_NESTED_BLOCKS] + *offset. */
+    const float *nested_table, *nested_scales, *offset;
+    int32_t first_block; /* in `scales` */
+} gk_quantised;
+
 typedef struct {
     const void *weight;  /* [n, k] */
     const void *bias;    /* [n], or NULL */
     const void *adapter; /* [n, rank], if the product has a rank */
     int32_t n;
+    gk_quantised quantised;
 } gk_matrix;
+
+/* out = a quantised matrix. */
+typedef struct {
+    void *out; /* [n, k] */
+    const void *codes;
+    gk_quantised quantised;
+    int32_t n, k;
+    gk_dtype dtype;
+} gk_expand_params;
 
 typedef enum {
     GK_LINEAR_CONCAT,   /* out [rows, sum of n]: the products side by side */
@@ -473,6 +495,9 @@ typedef struct {
 /* ---- The table ---- */
 
 struct gk_delta_params; /* delta.h */
+struct gk_route_params; /* experts.h, as are the next two */
+struct gk_grouped_params;
+struct gk_combine_params;
 
 typedef struct gk_backend {
     const char *name;
@@ -510,6 +535,10 @@ typedef struct gk_backend {
     bool (*can_tile)(const gk_context *ctx, const gk_linear_params *p, const gk_tiling *tiling);
     int32_t (*tilings)(const gk_context *ctx, const gk_linear_params *p, gk_tiling all[GK_MOST_TILINGS]);
 
+    /* Whether `linear` takes this product of quantised matrices, whatever its tiling. NULL if it never does. */
+    bool (*takes_quantised)(const gk_linear_params *p);
+
+    gk_status (*expand)(gk_context *ctx, const gk_expand_params *p);
     gk_status (*norm)(gk_context *ctx, const gk_norm_params *p);
     gk_status (*add_norm)(gk_context *ctx, const gk_add_norm_params *p);
     gk_status (*token_gate)(gk_context *ctx, const gk_token_gate_params *p);
@@ -521,6 +550,9 @@ typedef struct gk_backend {
     gk_status (*decode_attention)(gk_context *ctx, const gk_decode_attention_params *p);
     gk_status (*output_gate)(gk_context *ctx, const gk_output_gate_params *p);
     gk_status (*delta)(gk_context *ctx, const struct gk_delta_params *p);
+    gk_status (*route)(gk_context *ctx, const struct gk_route_params *p);
+    gk_status (*grouped)(gk_context *ctx, const struct gk_grouped_params *p);
+    gk_status (*combine)(gk_context *ctx, const struct gk_combine_params *p);
     gk_status (*sample)(gk_context *ctx, const gk_sample_params *p);
     gk_status (*dualkv_plan)(gk_context *ctx, gk_dualkv_plan *plan, const gk_dualkv_shape *shape);
     gk_status (*dualkv_forward)(gk_context *ctx, const gk_dualkv_params *p);

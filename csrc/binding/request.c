@@ -129,6 +129,20 @@ PyObject *gk_packed_ids(PyObject *Py_UNUSED(module), PyObject *ids) {
 
 static void *row_at(PyObject *array, int32_t row) { return PyArray_GETPTR1((PyArrayObject *)array, row); }
 
+/* [rows, longest, layers, top_k] with -1 past a row's end, or None. */
+static PyObject *choices_of(const gk_request *request, npy_intp longest) {
+    if (request->sparse_layers == 0) Py_RETURN_NONE;
+    npy_intp shape[4] = {request->sample_count, longest, request->sparse_layers, request->top_k};
+    PyObject *array = PyArray_EMPTY(4, shape, NPY_INT16, 0);
+    for (int32_t i = 0; array && i < request->sample_count; i++) {
+        const gk_sample *sample = &request->samples[i];
+        int16_t *row = row_at(array, i);
+        for (int64_t j = 0; j < longest * shape[2] * shape[3]; j++)
+            row[j] = (int16_t)(j < sample->choices.count ? sample->choices.at[j] : -1);
+    }
+    return array;
+}
+
 PyObject *gk_results_of(const gk_request *request) {
     if (PyArray_ImportNumPyAPI() < 0) return NULL; /* not with the module, whose other functions need no NumPy */
     npy_intp shape[2] = {request->sample_count, 0};
@@ -148,8 +162,9 @@ PyObject *gk_results_of(const gk_request *request) {
     }
     const gk_rollout_stats *s = &request->stats;
     /* This takes the arrays, even if one is missing. */
-    return Py_BuildValue("(NNNN{sLsLsLsLsLsL}L)", tokens, logprobs, lengths, truncated, "tokens", (long long)s->tokens,
+    return Py_BuildValue("(NNNN{sLsLsLsLsLsL}LN)", tokens, logprobs, lengths, truncated, "tokens", (long long)s->tokens,
                          "prefill_tokens", (long long)s->prefill_tokens, "cached_tokens", (long long)s->cached_tokens,
                          "steps", (long long)s->steps, "preemptions", (long long)s->preemptions, "kv_cache_bytes",
-                         (long long)s->cache_bytes, (long long)s->step_ns);
+                         (long long)s->cache_bytes, (long long)s->step_ns,
+                         truncated ? choices_of(request, shape[1]) : NULL);
 }

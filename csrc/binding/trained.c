@@ -1,5 +1,8 @@
 #include "trained.h"
 
+#include "engine/training/projection.h"
+#include "quantised.h"
+
 typedef struct {
     gk_call *call;
     PyObject *tensors, *gradients;
@@ -41,6 +44,19 @@ static void read_adapter(const reader *r, gk_trained_projection *p, PyObject *tu
     p->rank += (int32_t)gk_round_up(a.rank, GK_WIDTH_STEP);
 }
 
+/* `weight` is a place, or a quantised matrix. */
+static void read_weight(const reader *r, gk_trained_matrix *m, PyObject *weight, const char *name, int32_t k) {
+    int place;
+    if (PyTuple_Check(weight)) {
+        const gk_matrix read = gk_read_quantised(r->call, weight, name, GK_ANY, k);
+        m->weight.values.data = read.weight, m->n = read.n, m->quantised = read.quantised;
+    } else if (GK_UNPACK(r->call, weight, "i", &place)) {
+        require(r->call, place >= 0, name, "has no weight");
+        m->n = GK_ANY;
+        m->weight = parameter_of(r, place, name, &m->n, k);
+    }
+}
+
 /* Each of `matrices` is (weight, bias, adapters). */
 static void read_projection(reader *r, gk_trained_projection *p, PyObject *matrices, const char *name, int32_t k) {
     gk_call *call = r->call;
@@ -51,20 +67,20 @@ static void read_projection(reader *r, gk_trained_projection *p, PyObject *matri
     require(call, count >= 1 && count <= 3 && k > 0, name, "must have one to three matrices");
     for (; !call->failed && p->count < count; p->count++) {
         gk_trained_matrix *m = &p->matrices[p->count];
-        PyObject *adapters;
-        int weight, bias;
-        if (!GK_UNPACK(call, PyTuple_GetItem(matrices, p->count), "(iiO!)", &weight, &bias, &PyTuple_Type, &adapters))
+        PyObject *weight, *adapters;
+        int bias;
+        if (!GK_UNPACK(call, PyTuple_GetItem(matrices, p->count), "(OiO!)", &weight, &bias, &PyTuple_Type, &adapters))
             return;
-        m->n = GK_ANY;
-        m->weight = parameter_of(r, weight, name, &m->n, k);
+        read_weight(r, m, weight, name, k);
         m->bias = parameter_of(r, bias, "bias", &m->n, 0);
-        require(call, weight >= 0, name, "has no weight");
         require(call, call->ctx.backend == gk_cpu_backend() || (m->n | k) % GK_WIDTH_STEP == 0, name,
                 "has a size that is no multiple of 8");
         for (Py_ssize_t i = 0; !call->failed && i < PyTuple_Size(adapters); i++)
             read_adapter(r, p, PyTuple_GetItem(adapters, i), m->n);
         p->n += m->n;
     }
+    for (int32_t i = 0; call->dtype != GK_F32 && gk_expanded_weights(p) > 0 && i < p->count; i++)
+        require(call, !p->matrices[i].weight.values.wide, name, "has both quantised and fp32 weights");
 }
 
 /* `tuple` is (gain, eps, whether the gain counts from one), or None. */
@@ -126,7 +142,7 @@ void gk_read_trained_layer(gk_call *call, gk_trained_layer *layer, int32_t width
     call->prefix = prefix;
     reader r = {call, tensors, gradients, (uint32_t)index * 4 * GK_MOST_ADAPTERS};
     if (attention != Py_None) read_attention(&r, layer, attention, width);
-    read_block(&r, &layer->mlp, mlp, "gate_up", "down", width, 0);
+    if (mlp != Py_None || attention == Py_None) read_block(&r, &layer->mlp, mlp, "gate_up", "down", width, 0);
     require(call, layer->mlp.in.n == 2 * layer->mlp.out.k, "gate_up", "has an odd number of rows");
     layer->activation = gelu ? GK_GELU : GK_SILU, layer->keeps_mixed = keeps_mixed;
     call->prefix = "";

@@ -1,13 +1,19 @@
 #include "weights.h"
 
+#include "quantised.h"
+
+static gk_matrix dense_matrix(gk_call *call, PyObject *weight, const char *name, int64_t n, int64_t k) {
+    const gk_view view = GK_VIEW(call, weight, name, GK_COMPUTE, n, k);
+    if (!view.data) gk_call_fail(call, PyExc_ValueError, "%s%s is empty", call->prefix, name);
+    return (gk_matrix){.weight = view.data, .n = (int32_t)view.shape[0]};
+}
+
 /* `triple` is (weight, bias, adapter). `n` may be GK_ANY. */
 static gk_matrix matrix_of(gk_call *call, PyObject *triple, const char *name, int64_t n, const gk_projection *in) {
     PyObject *weight, *bias, *adapter;
     call->failed |= !triple;
     if (!GK_UNPACK(call, triple, "(OOO)", &weight, &bias, &adapter)) return (gk_matrix){0};
-    gk_view view = GK_VIEW(call, weight, name, GK_COMPUTE, n, in->k);
-    if (!view.data) gk_call_fail(call, PyExc_ValueError, "%s%s is empty", call->prefix, name);
-    gk_matrix matrix = {.weight = view.data, .n = (int32_t)view.shape[0]};
+    gk_matrix matrix = (PyTuple_Check(weight) ? gk_read_quantised : dense_matrix)(call, weight, name, n, in->k);
     matrix.bias = GK_VIEW(call, bias, name, GK_COMPUTE | GK_OPTIONAL, matrix.n).data;
     if (in->lowering.n > 0) matrix.adapter = GK_VIEW(call, adapter, name, GK_COMPUTE, matrix.n, in->lowering.n).data;
     return matrix;
@@ -31,6 +37,7 @@ static gk_projection projection_of(gk_call *call, PyObject *pair, gk_model *m, i
         int64_t n = shapes[p.count].n == GK_ANY && p.count > 0 ? p.matrices[0].n : shapes[p.count].n;
         p.matrices[p.count] = matrix_of(call, PyTuple_GetItem(matrices, p.count), shapes[p.count].name, n, &p);
     }
+    if (gk_is_quantised(&p)) m->max_expanded = gk_max(m->max_expanded, (int64_t)gk_outputs(&p) * k);
     return p;
 }
 
@@ -51,7 +58,8 @@ static gk_norm norm_of(gk_call *call, PyObject *triple, const char *name, int64_
     return norm;
 }
 
-/* `out` takes `mixed` values, or with GK_ANY as many as the first matrix of `in` gives. */
+/* `out` takes `mixed` values, or with GK_ANY as many as the first matrix of `in` gives. With no `ins` it has neither.
+ */
 static gk_block block_of(gk_call *call, PyObject *tuple, gk_model *m, const expected *ins, const char *out_name,
                          int64_t mixed) {
     PyObject *norm, *in, *out, *after;
@@ -59,10 +67,11 @@ static gk_block block_of(gk_call *call, PyObject *tuple, gk_model *m, const expe
     if (!GK_UNPACK(call, tuple, "(OOOfO)", &norm, &in, &out, &block.residual_scale, &after)) return block;
     block.norm = norm_of(call, norm, "norm", m->width);
     block.after = norm_of(call, after, "norm of the output", m->width);
+    block.residual_scale = scale_of(call, block.residual_scale, "residual scale");
+    if (!ins) return block;
     block.in = projection_of(call, in, m, m->width, ins);
     block.out = projection_of(call, out, m, mixed == GK_ANY ? block.in.matrices[0].n : (int32_t)mixed,
                               (expected[]){{out_name, m->width}, {0}});
-    block.residual_scale = scale_of(call, block.residual_scale, "residual scale");
     return block;
 }
 
@@ -140,11 +149,48 @@ static gk_delta_weights delta_of(gk_call *call, PyObject *tuple, gk_model *m, gk
     return w;
 }
 
+/* `triple` is (weights, lowering, adapter), for matrices [n, k]. */
+static gk_stacked stacked_of(gk_call *call, PyObject *triple, gk_model *m, int64_t count, int64_t n, int64_t k) {
+    PyObject *weights, *lowering, *adapter;
+    if (!GK_UNPACK(call, triple, "(OOO)", &weights, &lowering, &adapter)) return (gk_stacked){0};
+    const gk_view low = GK_VIEW(call, lowering, "experts' lora_A", GK_COMPUTE | GK_OPTIONAL, count, GK_ANY, k);
+    gk_stacked s = {.weights = GK_VIEW(call, weights, "experts", GK_COMPUTE, count, n, k).data,
+                    .lowering = low.data,
+                    .rank = (int32_t)low.shape[1]};
+    if (s.rank % 8 != 0) gk_call_fail(call, PyExc_ValueError, "%slora_A is not padded", call->prefix);
+    if (s.rank > 0) s.adapter = GK_VIEW(call, adapter, "experts' lora_B", GK_COMPUTE, count, n, s.rank).data;
+    m->max_rank = (int32_t)gk_max(m->max_rank, s.rank);
+    return s;
+}
+
+static gk_experts experts_of(gk_call *call, PyObject *tuple, gk_model *m) {
+    PyObject *router, *in, *out;
+    gk_experts e = {0};
+    int normalises, shares;
+    if (tuple == Py_None ||
+        !GK_UNPACK(call, tuple, "(OOOiiipp)", &router, &in, &out, &e.count, &e.top_k, &e.width, &normalises, &shares))
+        return e;
+    if (e.width < 1 || e.top_k < 1 || e.top_k > gk_min(e.count, GK_MOST_CHOICES) || e.count > GK_MOST_EXPERTS)
+        refuse(call, "router has over 512 experts, or chooses none or over 32");
+    if (m->sparse_layers > 0 && e.top_k != m->top_k)
+        refuse(call, "router chooses more or fewer experts than those before it");
+    e.router = projection_of(call, router, m, m->width,
+                             (expected[]){{"router", e.count}, {shares ? "gate of the shared expert" : NULL, 1}, {0}});
+    e.in = stacked_of(call, in, m, e.count, 2 * (int64_t)e.width, m->width),
+    e.out = stacked_of(call, out, m, e.count, m->width, e.width);
+    e.normalises = normalises, e.first_choice = gk_choices(m);
+    m->sparse_layers++, m->top_k = e.top_k;
+    m->max_experts = (int32_t)gk_max(m->max_experts, e.count),
+    m->max_expert_width = (int32_t)gk_max(m->max_expert_width, e.width);
+    return e;
+}
+
 static gk_layer layer_of(gk_call *call, PyObject *tuple, gk_model *m, int32_t index) {
-    PyObject *mixer, *mlp, *token_gate;
+    PyObject *mixer, *mlp, *token_gate, *experts;
     int gelu, recurrent;
     gk_layer layer = {0};
-    if (!GK_UNPACK(call, tuple, "(OOppOf)", &mixer, &mlp, &gelu, &recurrent, &token_gate, &layer.output_scale))
+    if (!GK_UNPACK(call, tuple, "(OOppOfO)", &mixer, &mlp, &gelu, &recurrent, &token_gate, &layer.output_scale,
+                   &experts))
         return layer;
     layer.activation = gelu ? GK_GELU : GK_SILU;
     layer.recurrent = recurrent, layer.place = index - m->kv_layers;
@@ -160,8 +206,10 @@ static gk_layer layer_of(gk_call *call, PyObject *tuple, gk_model *m, int32_t in
         layer.token_gate = block_of(call, token_gate, m, (expected[]){{"gate on its input", GK_ANY}, {0}},
                                     "projection of its input", GK_ANY);
     }
-    layer.mlp = block_of(call, mlp, m, (expected[]){{"gate matrix", GK_ANY}, {"up matrix", GK_ANY}, {0}}, "down matrix",
-                         GK_ANY);
+    layer.experts = experts_of(call, experts, m);
+    const expected ins[] = {{"gate matrix", GK_ANY}, {"up matrix", GK_ANY}, {0}};
+    layer.mlp = block_of(call, mlp, m, layer.experts.router.count == 1 ? NULL : ins, "down matrix", GK_ANY);
+    if (layer.experts.count > 0 && layer.mlp.after.gain.data) refuse(call, "experts have a norm after them");
     m->max_mixer_width = (int32_t)gk_max(m->max_mixer_width, gk_outputs(&layer.mixer.in));
     m->max_mixed = (int32_t)gk_max(m->max_mixed, gk_max(layer.mixer.out.k, layer.token_gate.out.k));
     m->max_mlp_width = (int32_t)gk_max(m->max_mlp_width, layer.mlp.out.k);
@@ -186,9 +234,9 @@ static int32_t read_layer_inputs(gk_call *call, PyObject *tuple, gk_model *m) {
 }
 
 void gk_read_model(gk_call *call, PyObject *weights, gk_model *m) {
-    PyObject *embedding, *tensors, *final_norm, *head, *layer_inputs;
-    if (!GK_UNPACK(call, weights, "(OfO!O!OffO)", &embedding, &m->embedding_scale, &PyTuple_Type, &tensors,
-                   &PyTuple_Type, &final_norm, &head, &m->logit_scale, &m->logit_cap, &layer_inputs)) {
+    PyObject *embedding, *tensors, *final_norm, *head, *layer_inputs, *like;
+    if (!GK_UNPACK(call, weights, "(OfO!O!OffOO)", &embedding, &m->embedding_scale, &PyTuple_Type, &tensors,
+                   &PyTuple_Type, &final_norm, &head, &m->logit_scale, &m->logit_cap, &layer_inputs, &like)) {
         return;
     }
     m->layer_count = (int32_t)PyTuple_Size(tensors);
@@ -197,6 +245,7 @@ void gk_read_model(gk_call *call, PyObject *weights, gk_model *m) {
         return;
     }
     call->prefix = "model: the ";
+    (void)GK_VIEW(call, like, "matrices", GK_COMPUTE, GK_ANY);
     gk_view view = GK_VIEW(call, embedding, "embedding", GK_COMPUTE | GK_OR_FLOAT32, GK_ANY, GK_ANY);
     m->embedding = gk_values_in(view), m->vocab = (int32_t)view.shape[0], m->width = (int32_t)view.shape[1];
     m->final_norm = norm_of(call, final_norm, "final norm", m->width);

@@ -5,6 +5,7 @@
 
 #include "base.h"
 #include "delta.h"
+#include "experts.h"
 
 #include <string.h>
 
@@ -22,6 +23,10 @@ typedef struct {
 
 static inline int32_t gk_outputs(const gk_projection *p) {
     return p->matrices[0].n + p->matrices[1].n + p->matrices[2].n;
+}
+
+static inline bool gk_is_quantised(const gk_projection *p) {
+    return p->matrices[0].quantised.table || p->matrices[1].quantised.table || p->matrices[2].quantised.table;
 }
 
 /* What mixers and feed-forwards share: residual += residual_scale * after(out(f(in(norm(residual))))). */
@@ -47,13 +52,29 @@ typedef struct {
     size_t cache_at; /* the bytes of a page in all the layers before the one that holds its keys */
 } gk_attention;
 
+/* A matrix for each expert, as gk_grouped_params has them. */
+typedef struct {
+    const void *weights, *adapter;
+    const void *lowering; /* [experts, rank, k] */
+    int32_t rank;
+} gk_stacked;
+
+typedef struct {
+    gk_projection router; /* a second matrix gives the shared expert's logit */
+    gk_stacked in, out;
+    int32_t count, top_k, width; /* a count of 0 in a dense layer */
+    int32_t first_choice;        /* among those of all layers */
+    bool normalises;
+} gk_experts;
+
 typedef struct {
     gk_block mixer; /* `in` gives q, k and v, or what gk_delta_params takes */
     bool recurrent; /* the mixer is the gated delta rule */
     int32_t place;  /* among the recurrent ones */
     gk_attention attention;
     gk_delta_weights delta;
-    gk_block mlp; /* SwiGLU: `in` gives the gate, then what it gates */
+    gk_block mlp;       /* SwiGLU: `in` gives the gate, then what it gates */
+    gk_experts experts; /* with them, the projections of `mlp` are the shared expert, if it has any */
     gk_activation activation;
     gk_block token_gate; /* if the model has layer inputs. It has no first norm, and f is gk_token_gate_params' */
     float output_scale;  /* of the whole residual, at the end */
@@ -89,10 +110,15 @@ typedef struct {
     int32_t key_heads, value_heads, state_dim;                   /* of the recurrent layers */
     int32_t window;                                              /* of the layers that have one, or 0 */
     int32_t max_mixer_width, max_mixed, max_mlp_width, max_rank; /* over the layers */
+    int32_t max_experts, max_expert_width, top_k, sparse_layers;
+    int64_t max_expanded; /* weights of a projection that has quantised ones */
     gk_dtype dtype;
     const gk_tuned *tuned; /* host: what was measured to beat the default */
     int32_t tuned_count;
 } gk_model;
+
+/* That a token makes in all layers. */
+static inline int32_t gk_choices(const gk_model *m) { return m->sparse_layers * m->top_k; }
 
 static inline bool gk_holds_keys(const gk_layer *layer) { return !layer->recurrent && !layer->attention.borrows; }
 

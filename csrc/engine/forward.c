@@ -1,5 +1,7 @@
 #include "forward.h"
 
+#include "sparse.h"
+
 #include <string.h>
 
 enum {
@@ -12,20 +14,23 @@ enum {
 static gk_workspace lay_out(const gk_context *ctx, const gk_model *m, int32_t tokens, int32_t lent, bool decode) {
     size_t element = gk_dtype_size(m->dtype), rows = (size_t)tokens;
     int64_t block = gk_min(tokens, ctx->backend->block_rows), head_rows = decode ? gk_min(tokens, GK_HEAD_ROWS) : 0;
-    int64_t widest = gk_max(gk_max(m->width, m->max_mlp_width), m->max_mixed);
+    const int64_t gated = gk_max(m->max_mlp_width, m->max_expert_width),
+                  widest = gk_max(gk_max(m->width, gated), m->max_mixed);
     gk_workspace w = {0};
     w.residual = gk_carve(&w.bytes, rows * (size_t)m->width * sizeof(float));
     w.hidden = gk_carve(&w.bytes, rows * (size_t)m->width * element);
     w.projected = gk_carve(&w.bytes, rows * (size_t)gk_outputs(&m->layer_inputs.projection) * element);
     w.squares = gk_carve(&w.bytes, decode ? rows * (size_t)(m->width / GK_NARROWEST_TILE + 4) * sizeof(float) : 0);
-    w.linear = gk_carve(&w.bytes, ctx->backend->linear_scratch(block, widest + m->max_rank, m->max_mlp_width));
+    w.linear = gk_carve(&w.bytes, ctx->backend->linear_scratch(block, widest + m->max_rank, gated));
     w.low = gk_carve(&w.bytes, (size_t)(block * m->max_rank) * element);
+    w.expanded = gk_carve(&w.bytes, (size_t)m->max_expanded * element);
 
     size_t attention_end = w.bytes, mlp_end = w.bytes, head_end = w.bytes;
     (void)gk_carve(&attention_end, (size_t)lent * (size_t)m->max_mixer_width * element); /* counted back from qkv */
     w.qkv = gk_carve(&attention_end, rows * (size_t)m->max_mixer_width * element);
     w.attended = gk_carve(&attention_end, rows * (size_t)m->max_mixed * element);
     w.mlp = gk_carve(&mlp_end, (size_t)(block * m->max_mlp_width) * element);
+    w.experts = gk_carve(&mlp_end, gk_sparse_bytes(m, block));
     w.logits = gk_carve(&head_end, (size_t)(head_rows * m->vocab) * sizeof(float));
     w.tile_sums = gk_carve(&head_end, (size_t)(head_rows * gk_ceil_div(m->vocab, GK_SUM_TILE)) * sizeof(gk_tile_sum));
     w.sampler = gk_carve(&head_end, decode ? ctx->backend->sample_scratch(head_rows, m->vocab) : 0);
@@ -83,11 +88,25 @@ static gk_linear_params product_of(gk_forward *f, const gk_projection *projectio
                               f->norms <= ORDERED_NORMS && (kind == GK_LINEAR_CONCAT || kind == GK_LINEAR_RESIDUAL),
                           .fusion = {.x_squares = f->squares, .eps = f->eps}};
     memcpy(p.matrices, projection->matrices, sizeof p.matrices);
-    p.tiling = tiling_for(f, &p);
+    /* Our kernels would fetch expanded weights before they are written. */
+    if (!gk_is_quantised(projection)) p.tiling = tiling_for(f, &p);
     return p;
 }
 
 static bool is_fused(gk_linear_params p) { return p.tiling.route == GK_ROUTE_FUSED; }
+
+static gk_status expand_if_needed(const gk_forward *f, gk_linear_params *p) {
+    const gk_backend *backend = f->ctx->backend;
+    if (backend->takes_quantised && backend->takes_quantised(p)) return GK_OK;
+    for (int32_t i = 0, first = 0; i < p->count; first += p->matrices[i++].n) {
+        gk_matrix *m = &p->matrices[i];
+        if (!m->quantised.table) continue;
+        void *out = gk_row_of(f, f->at.expanded, first, p->k);
+        GK_TRY(backend->expand(f->ctx, &(gk_expand_params){out, m->weight, m->quantised, m->n, p->k, p->dtype}));
+        m->weight = out, m->quantised = (gk_quantised){0};
+    }
+    return GK_OK;
+}
 
 static gk_status multiply(gk_forward *f, void *out, const gk_projection *projection, const void *x,
                           gk_linear_params p) {
@@ -99,10 +118,18 @@ static gk_status multiply(gk_forward *f, void *out, const gk_projection *project
         GK_TRY(f->ctx->backend->linear(f->ctx, &first));
     }
     p.out = out, p.x = x;
+    if (gk_is_quantised(projection)) GK_TRY(expand_if_needed(f, &p));
     return f->ctx->backend->linear(f->ctx, &p);
 }
 
-/* A norm, the product that takes its output, and the unit of the residual from there on. */
+gk_status gk_project_rows(gk_forward *f, void *out, const gk_projection *projection, const void *x, int32_t rows,
+                          gk_linear_kind kind, gk_activation activation) {
+    gk_linear_params p = product_of(f, projection, rows, kind);
+    p.activation = activation;
+    return multiply(f, out, projection, x, p);
+}
+
+/* A norm, the product that takes its output (or NULL if several do), and the unit of the residual from there on. */
 typedef struct {
     gk_norm norm;
     const gk_projection *projection;
@@ -145,7 +172,7 @@ static gk_status norm(gk_forward *f, const gk_block *ended, consumer next) {
 static bool can_share_norm(gk_forward *f, const gk_block *ending, consumer next) {
     const int32_t rows = f->pass->tokens;
     return f->decode && !ending->after.gain.data && f->norms >= WHOLE_NORMS && f->model->dtype == GK_BF16 &&
-           next.norm.gain.data && next.scale == 1 && next.unit == f->unit &&
+           next.projection && next.norm.gain.data && next.scale == 1 && next.unit == f->unit &&
            rows <= (next.kind == GK_LINEAR_LOGITS ? GK_HEAD_ROWS : f->ctx->backend->block_rows) &&
            is_fused(product_of(f, &ending->out, rows, GK_LINEAR_RESIDUAL)) &&
            is_fused(product_of(f, next.projection, rows, next.kind));
@@ -202,13 +229,17 @@ gk_status gk_before_mixer(gk_forward *f, const gk_layer *layer) {
 }
 
 static gk_status run_mlp(gk_forward *f, const gk_layer *layer, consumer next) {
+    if (layer->experts.count > 0) {
+        for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row))
+            GK_TRY(gk_run_experts(f, layer, row, block_at(f, row)));
+        return norm(f, &layer->mlp, next);
+    }
     const bool shared = can_share_norm(f, &layer->mlp, next);
     for (int32_t row = 0; row < f->pass->tokens; row += block_at(f, row)) {
         char *mlp = f->pass->workspace + f->at.mlp;
         gk_announce_op(f, "gate_up");
-        gk_linear_params gated = product_of(f, &layer->mlp.in, block_at(f, row), GK_LINEAR_SWIGLU);
-        gated.activation = layer->activation;
-        GK_TRY(multiply(f, mlp, &layer->mlp.in, gk_row_of(f, f->at.hidden, row, f->model->width), gated));
+        GK_TRY(gk_project_rows(f, mlp, &layer->mlp.in, gk_row_of(f, f->at.hidden, row, f->model->width),
+                               block_at(f, row), GK_LINEAR_SWIGLU, layer->activation));
         gk_announce_op(f, "down");
         GK_TRY(end_block(f, &layer->mlp, mlp, row, next, shared));
     }
@@ -248,7 +279,9 @@ static gk_status run_token_gate(gk_forward *f, const gk_layer *layer, consumer n
 gk_status gk_after_mixer(gk_forward *f, const gk_layer *layer) {
     const gk_model *m = f->model;
     gk_announce_op(f, "o");
-    GK_TRY(finish_block(f, &layer->mixer, f->at.attended, start_of(&layer->mlp, GK_LINEAR_SWIGLU)));
+    consumer mlp = start_of(&layer->mlp, GK_LINEAR_SWIGLU);
+    if (layer->experts.count > 0) mlp.projection = NULL;
+    GK_TRY(finish_block(f, &layer->mixer, f->at.attended, mlp));
     consumer next = layer + 1 < m->layers + m->layer_count
                         ? start_of(&layer[1].mixer, GK_LINEAR_CONCAT)
                         : (consumer){m->final_norm, &m->head, GK_LINEAR_LOGITS, f->unit, 1};

@@ -11,8 +11,8 @@ typedef struct {
     size_t residual;  /* fp32, which costs little and keeps 16-bit rounding from adding up over layers */
     size_t hidden;    /* a norm's output */
     size_t projected; /* the layers' inputs */
-    size_t squares, linear, low;
-    size_t qkv, attended, mlp, logits, tile_sums, sampler; /* three lifetimes that share memory */
+    size_t squares, linear, low, expanded;
+    size_t qkv, attended, mlp, experts, logits, tile_sums, sampler; /* three lifetimes that share memory */
     size_t bytes;
 } gk_workspace;
 
@@ -38,6 +38,10 @@ static inline char *gk_row_of(const gk_forward *f, size_t offset, int64_t row, i
 
 /* Tells a profiler which op's kernels follow. */
 void gk_announce_op(const gk_forward *f, const char *op);
+
+/* out = the projection of at most block_rows rows. */
+gk_status gk_project_rows(gk_forward *f, void *out, const gk_projection *projection, const void *x, int32_t rows,
+                          gk_linear_kind kind, gk_activation activation);
 
 gk_status gk_forward_begin(gk_forward *f, gk_context *ctx, const gk_model *m, const gk_pass *pass, bool decode);
 /* Leaves the mixer's input at `qkv`. */

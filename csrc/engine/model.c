@@ -3,7 +3,8 @@
 double gk_flops_per_token(const gk_model *m) {
     double columns = 0;
     for (const gk_layer *l = m->layers; l < m->layers + m->layer_count; l++)
-        columns += (double)gk_outputs(&l->mixer.in) + l->mixer.out.k + 3.0 * l->mlp.out.k;
+        columns += (double)gk_outputs(&l->mixer.in) + l->mixer.out.k +
+                   3.0 * (l->mlp.out.k + l->experts.top_k * l->experts.width);
     return 2 * m->width * columns;
 }
 

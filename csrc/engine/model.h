@@ -17,6 +17,9 @@ typedef struct {
     int32_t page_count;
     int64_t prompt_keys;   /* that a decode step's plan reads for each KV head */
     float inv_temperature; /* of every row in a decode step, or 0 if they differ */
+    /* Of a decode step, as gk_route_params has them. */
+    const gk_row *rows;
+    int16_t *rings;
 } gk_pass;
 
 /* How a prefill chunk attends in one kind of layer. `params` comes with its plan, and the pass adds the tensors. */

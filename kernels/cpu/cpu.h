@@ -10,12 +10,16 @@
 
 size_t gk_cpu_linear_scratch(int64_t rows, int64_t k, int64_t swiglu_n);
 
+gk_status gk_cpu_expand(gk_context *ctx, const gk_expand_params *p);
 gk_status gk_cpu_norm(gk_context *ctx, const gk_norm_params *p);
 gk_status gk_cpu_add_norm(gk_context *ctx, const gk_add_norm_params *p);
 gk_status gk_cpu_token_gate(gk_context *ctx, const gk_token_gate_params *p);
 gk_status gk_cpu_cap(gk_context *ctx, const gk_cap_params *p);
 gk_status gk_cpu_output_gate(gk_context *ctx, const gk_output_gate_params *p);
 gk_status gk_cpu_delta(gk_context *ctx, const struct gk_delta_params *p);
+gk_status gk_cpu_route(gk_context *ctx, const struct gk_route_params *p);
+gk_status gk_cpu_grouped(gk_context *ctx, const struct gk_grouped_params *p);
+gk_status gk_cpu_combine(gk_context *ctx, const struct gk_combine_params *p);
 gk_status gk_cpu_linear(gk_context *ctx, const gk_linear_params *p);
 gk_status gk_cpu_rope_store(gk_context *ctx, const gk_rope_store_params *p);
 gk_status gk_cpu_gather(gk_context *ctx, const gk_gather_params *p);

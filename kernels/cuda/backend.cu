@@ -133,6 +133,8 @@ gk_backend make_table() {
     table.default_tiling = default_tiling;
     table.can_tile = can_tile;
     table.tilings = tilings;
+    table.takes_quantised = takes_quantised;
+    table.expand = expand;
     table.norm = norm;
     table.add_norm = add_norm;
     table.output_gate = output_gate;
@@ -144,6 +146,9 @@ gk_backend make_table() {
     table.gather = gather;
     table.shift = shift;
     table.decode_attention = decode_attention;
+    table.route = route;
+    table.grouped = grouped;
+    table.combine = combine;
     table.sample = sample;
     table.dualkv_plan = dualkv_plan;
     table.dualkv_forward = dualkv_forward;

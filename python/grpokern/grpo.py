@@ -201,8 +201,10 @@ def _k3(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
 
 
 def _score(setup: Setup, model: nn.Module, rows: Pass, entropy: bool = False) -> Scores:
+    """A mixture of experts takes the experts that sampled, so that the update trains that network."""
+    options: dict[str, Any] = {"temperature": setup.config.temperature, "entropy": entropy, "experts": rows.experts}
     with torch.autocast(setup.device.type, torch.bfloat16, enabled=setup.device.type == "cuda"):
-        return score(model, rows.prompt_ids, rows.completion_ids, temperature=setup.config.temperature, entropy=entropy)
+        return score(model, rows.prompt_ids, rows.completion_ids, **options)
 
 
 def _own(scores: Scores, part: _MiniBatch, rows: Pass) -> Scores:
@@ -214,7 +216,7 @@ def _own(scores: Scores, part: _MiniBatch, rows: Pass) -> Scores:
 def _score_reference(setup: Setup, part: _MiniBatch, rows: Pass) -> None:
     if setup.config.kl_coef:
         with torch.no_grad(), setup.reference() as reference:
-            part.anchor[rows.index] = _own(_score(setup, reference, rows), part, rows).logprobs
+            part.anchor[rows.index] = _own(_score(setup, reference, replace(rows, experts=None)), part, rows).logprobs
 
 
 def _score_before_updates(setup: Setup, part: _MiniBatch, rows: Pass) -> None:

@@ -32,7 +32,7 @@ def checkpoint_with(**options):
 
 def quantised(folder):
     pytest.importorskip("bitsandbytes")
-    tiny_model("qwen3", hidden_size=64, intermediate_size=128).save_pretrained(folder / "whole")
+    tiny_model("qwen3", hidden_size=64, intermediate_size=96).save_pretrained(folder / "whole")
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder / "whole", quantization_config=config)
     return adapted() | {"model": model}
@@ -40,7 +40,7 @@ def quantised(folder):
 
 # The reason given: the trainer's settings, and whether the rollouts and the log-prob passes are swapped.
 CASES = {
-    "Linear4bit": (quantised, False, True),
+    "no multiple of 64": (quantised, False, True),
     "Dora": (lambda _: adapted(use_dora=True), False, True),
     "TrainableTokens": (
         lambda _: adapted(trainable_token_indices=[3, 4]) | {"model": tiny_model("llama")},

@@ -19,6 +19,9 @@ DENSE = {"num_local_experts": 0, "mamba_n_heads": 4, "shared_intermediate_size":
 DELTA = {"num_hidden_layers": 3, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 # A head's output may be near 0, and its norm then magnifies rounding: at 1e-6, HF's own gradient is 1e-4 from fp64's.
 DELTA["rms_norm_eps"] = 1e-4
+QWEN3_5 = DELTA | {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+EXPERTS = {"num_experts": 9, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+
 # Two layers of each kind have keys, and the last two borrow.
 GEMMA4 = {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3, "num_kv_shared_layers": 2}
 GEMMA4 |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_double_wide_mlp": True, "sliding_window": 19}
@@ -45,8 +48,11 @@ ROWS = {
         {"sliding_window": 19, "layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 90},
     ),
     "phi3": (24, 96, {"sliding_window": 40, "partial_rotary_factor": 0.5}),
-    "qwen3_5_text": (32, 256, DELTA | {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}),
+    "qwen3_5_text": (32, 256, QWEN3_5),
     "gemma4_text": (16, 256, GEMMA4),
+    "qwen3_moe": (16, 128, EXPERTS | {"num_hidden_layers": 3, "mlp_only_layers": [1]}),
+    "granitemoe": (16, 64, SCALES | {"num_local_experts": 7, "num_experts_per_tok": 3}),
+    "qwen3_5_moe_text": (32, 256, QWEN3_5 | EXPERTS | {"num_experts": 6, "shared_expert_intermediate_size": 56}),
 }
 FAMILIES = list(ROWS)
 
@@ -80,7 +86,7 @@ def tiny_model(family, target=None, **config):
             "global_head_dim": 2 * settings["head_dim"],
             "vocab_size_per_layer_input": settings["vocab_size"],
         } | settings
-    if "num_local_experts" in settings:  # a hybrid's layers are Mamba's unless they are named
+    if "mamba_n_heads" in settings:  # a hybrid's layers are Mamba's unless they are named
         settings.setdefault("layer_types", ["attention"] * settings["num_hidden_layers"])
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(FAMILIES.index(family))

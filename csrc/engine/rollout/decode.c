@@ -18,6 +18,7 @@ gk_status gk_decoder_prepare(gk_context *ctx, gk_decoder *d, const gk_scheduler 
     const int32_t max_rows = s->max_rows, padded = bucket(ctx, max_rows), row_pages = (int32_t)gk_sample_state_pages(s);
     GK_RESERVE(ctx, d->state_pages, (int64_t)max_rows * row_pages);
     GK_RESERVE(ctx, d->draws, (int64_t)padded * GK_BURST);
+    GK_RESERVE(ctx, d->choices, (int64_t)padded * GK_BURST * gk_choices(d->model));
     GK_RESERVE(ctx, d->samplings, padded);
     GK_RESERVE(ctx, d->riders, max_rows);
     GK_RESERVE(ctx, d->sequences, max_rows); /* NOLINT(bugprone-sizeof-expression): the items are pointers */
@@ -28,11 +29,12 @@ gk_status gk_decoder_prepare(gk_context *ctx, gk_decoder *d, const gk_scheduler 
     size_t draws_at = gk_carve(&bytes, rows * GK_BURST * sizeof(gk_draw));
     size_t tickets_at = gk_carve(&bytes, ticket_bytes(d->model, padded));
     size_t states_at = gk_carve(&bytes, rows * (size_t)row_pages * sizeof(int32_t));
+    size_t rings_at = gk_carve(&bytes, rows * GK_BURST * (size_t)gk_choices(d->model) * sizeof(int16_t));
     if (!d->tickets) {
         GK_TRY(gk_memory_ensure(ctx, d->memory, GK_ROW_STATE, bytes));
         char *state = gk_memory_at(d->memory, GK_ROW_STATE);
         GK_TRY(ctx->backend->zero(ctx, state, bytes));
-        d->tickets = (uint32_t *)(state + tickets_at);
+        d->tickets = (uint32_t *)(state + tickets_at), d->rings = (int16_t *)(state + rings_at);
         d->sample = (gk_sample_params){.rows = (gk_row *)(state + rows_at),
                                        .samplings = (gk_sampling *)(state + samplings_at),
                                        .draws = (gk_draw *)(state + draws_at),
@@ -57,6 +59,7 @@ void gk_decoder_destroy(const gk_backend *backend, gk_decoder *d) {
     free(d->state_pages.at);
     free(d->seen.at);
     free(d->draws.at);
+    free(d->choices.at);
 }
 
 /* On the device, or NULL for a sample with no penalty. */
@@ -214,7 +217,9 @@ static gk_status issue_step(gk_context *ctx, const gk_decoder *d, const gk_step_
                     .arena = gk_memory_at(d->memory, GK_ARENA),
                     .page_count = page_count,
                     .prompt_keys = d->batch.prompt_keys,
-                    .inv_temperature = shape->sampling.inv_temperature};
+                    .inv_temperature = shape->sampling.inv_temperature,
+                    .rows = d->sample.rows,
+                    .rings = d->rings};
     gk_step_plan step = {.delta = d->delta, .sample = d->sample};
     step.delta.count = shape->rows, step.sample.plain = shape->sampling.plain;
     step.attention = (gk_decode_attention_params){.rows = d->sample.rows,
@@ -251,5 +256,7 @@ gk_status gk_decoder_burst(gk_context *ctx, gk_decoder *d, const gk_scheduler *s
     }
     d->draws.count = s->running.count * GK_BURST;
     GK_TRY(ctx->backend->download(ctx, d->draws.at, d->sample.draws, GK_BYTES(d->draws)));
+    d->choices.count = d->draws.count * gk_choices(d->model);
+    if (d->choices.count > 0) GK_TRY(ctx->backend->download(ctx, d->choices.at, d->rings, GK_BYTES(d->choices)));
     return ctx->backend->download(ctx, d->batch.rows.at, d->sample.rows, GK_BYTES(d->batch.rows));
 }

@@ -41,6 +41,7 @@ typedef struct {
     gk_memory *memory;
     gk_sample_params sample;       /* with its row state on the device */
     uint32_t *tickets;             /* attention's, on the device */
+    int16_t *rings;                /* the routers', on the device */
     gk_delta_params delta;         /* with each row's state pages on the device */
     GK_ARRAY(int32_t) state_pages; /* and on the host */
     int64_t changes;               /* the scheduler's, when `riders` were listed */
@@ -49,9 +50,10 @@ typedef struct {
     GK_ARRAY(gk_sampling) samplings;
     gk_step_sampling common;
     gk_batch batch;
-    GK_ARRAY(gk_step) steps; /* one for each bucket of rows and kind of sampling met so far */
-    GK_ARRAY(uint32_t) seen; /* one seat's line, on the host */
-    GK_ARRAY(gk_draw) draws; /* the last burst's: GK_BURST for each row of `batch` */
+    GK_ARRAY(gk_step) steps;   /* one for each bucket of rows and kind of sampling met so far */
+    GK_ARRAY(uint32_t) seen;   /* one seat's line, on the host */
+    GK_ARRAY(gk_draw) draws;   /* the last burst's: GK_BURST for each row of `batch` */
+    GK_ARRAY(int16_t) choices; /* likewise, gk_choices for each of those */
 } gk_decoder;
 
 /* Takes the memory that any batch needs, unless it has it. */

@@ -12,9 +12,10 @@ enum { STREAMED_ROWS = 256 }; /* below this a step costs its weights' bytes, not
 gk_status gk_engine_load(gk_context *ctx, gk_engine *e, const gk_model *m) {
     const gk_model *old = &e->model;
     for (int kind = 0; kind < 2; kind++) GK_TRY(ctx->backend->supports(ctx, m->dtype, m->heads[kind].head_dim));
-    if (old->layers && (m->page_bytes != old->page_bytes || gk_state_pages(m) != gk_state_pages(old) ||
-                        m->vocab != old->vocab || memcmp(m->heads, old->heads, sizeof m->heads) != 0 ||
-                        m->dtype != old->dtype || m->logit_scale != old->logit_scale)) {
+    if (old->layers &&
+        (m->page_bytes != old->page_bytes || gk_state_pages(m) != gk_state_pages(old) || m->vocab != old->vocab ||
+         memcmp(m->heads, old->heads, sizeof m->heads) != 0 || m->dtype != old->dtype ||
+         gk_choices(m) != gk_choices(old) || m->logit_scale != old->logit_scale)) {
         return gk_fail(ctx, GK_INVALID, "model: it is not the one that the engine's cache was made for");
     }
     GK_TRY(gk_scheduler_init(ctx, &e->scheduler, (int32_t)gk_min(e->most_rows, ctx->backend->max_rows)));
@@ -28,6 +29,7 @@ gk_status gk_engine_load(gk_context *ctx, gk_engine *e, const gk_model *m) {
 
 gk_status gk_engine_submit(gk_context *ctx, gk_engine *e, gk_request *request) {
     gk_sample *first = NULL;
+    request->sparse_layers = e->model.sparse_layers, request->top_k = e->model.top_k;
     gk_status status = gk_request_prepare(ctx, request, &e->model, &e->memory);
     if (status == GK_OK) status = gk_request_order(ctx, request, &first);
     if (status != GK_OK) {
@@ -71,6 +73,7 @@ static gk_status get_ready(gk_context *ctx, gk_engine *e, int32_t *steps, gk_req
     for (int64_t i = 0; i < s->running.count; i++) {
         gk_sample *sample = s->running.at[i];
         GK_RESERVE(ctx, sample->draws, sample->draws.count + *steps);
+        GK_RESERVE(ctx, sample->choices, (sample->draws.count + *steps) * gk_choices(&e->model));
         if (!sample->ready) GK_TRY(gk_decoder_seat(ctx, &e->decoder, s, sample));
     }
     GK_TRY(gk_prefill(ctx, &e->model, &e->memory, s, blamed));
@@ -97,12 +100,18 @@ static gk_status timed_burst(gk_context *ctx, gk_engine *e, int32_t steps) {
     return GK_OK;
 }
 
-static void collect(gk_context *ctx, const gk_engine *e, gk_sample *sample, const gk_row *row, const gk_draw *ring) {
+static void collect(gk_context *ctx, const gk_engine *e, int64_t index) {
+    const gk_decoder *d = &e->decoder;
+    const gk_row *row = &d->batch.rows.at[index];
+    const int64_t choices = gk_choices(&e->model);
+    gk_sample *sample = d->riders.at[index].sample;
     gk_request *request = sample->request;
     gk_note_mark(sample, sample->own.length, row->own);
     while (sample->draws.count < row->own && sample->state == GK_ROW_LIVE) {
-        const gk_draw draw = ring[sample->draws.count % GK_BURST];
-        sample->draws.at[sample->draws.count++] = draw;
+        const int64_t line = index * GK_BURST + sample->draws.count % GK_BURST;
+        sample->draws.at[sample->draws.count++] = d->draws.at[line];
+        for (int64_t i = 0; i < choices; i++)
+            sample->choices.at[sample->choices.count++] = d->choices.at[line * choices + i];
         request->stats.tokens++;
         if (gk_stop_reached(&request->stops, &request->spellings, sample)) sample->state = GK_ROW_EOS;
     }
@@ -131,8 +140,7 @@ static bool collect_all(gk_context *ctx, gk_engine *e) {
     const gk_rider *riders = d->riders.at;
     bool spoiled = false;
     for (int64_t i = 0; i < d->riders.count; i++) riders[i].sample->request->spoiled = false;
-    for (int64_t i = 0; i < d->riders.count; i++)
-        collect(ctx, e, riders[i].sample, &d->batch.rows.at[i], d->draws.at + i * GK_BURST);
+    for (int64_t i = 0; i < d->riders.count; i++) collect(ctx, e, i);
     for (int64_t i = 0; i < d->riders.count; i++) {
         gk_request *request = riders[i].sample->request;
         request->on_trial = request->spoiled;

@@ -83,7 +83,8 @@ gk_status gk_request_prepare(gk_context *ctx, gk_request *request, const gk_mode
 }
 
 void gk_request_destroy(gk_request *request) {
-    for (int32_t i = 0; i < request->sample_count; i++) free(request->samples[i].draws.at);
+    for (int32_t i = 0; i < request->sample_count; i++)
+        free(request->samples[i].draws.at), free(request->samples[i].choices.at);
     free(request->samples);
     free(request->prompts);
 }

@@ -32,11 +32,12 @@ typedef struct gk_sample {
     int32_t max_new_tokens;
 
     GK_ARRAY(gk_draw) draws;
-    gk_row_state state;     /* idle while it waits. GK_ROW_EOS is also for a stop string */
-    struct gk_sample *next; /* while it waits */
-    gk_sequence own;        /* while it runs */
-    int32_t seat;           /* below max_rows, and its own while it runs */
-    bool ready;             /* it runs, and the cache has its keys and its state */
+    GK_ARRAY(int16_t) choices; /* of experts: the request's layers x top_k for each draw */
+    gk_row_state state;        /* idle while it waits. GK_ROW_EOS is also for a stop string */
+    struct gk_sample *next;    /* while it waits */
+    gk_sequence own;           /* while it runs */
+    int32_t seat;              /* below max_rows, and its own while it runs */
+    bool ready;                /* it runs, and the cache has its keys and its state */
     /* While it runs, with recurrent layers: the pages of its state, and if the tree is to keep what it computes, of a
      * copy from when it had `marked` tokens. That is 0 or a multiple of GK_PAGE. */
     int32_t *live_state, *mark, marked;
@@ -60,7 +61,8 @@ typedef struct gk_request {
     int32_t bias_count;
     gk_strings stops, spellings;
 
-    gk_buffer tables; /* what `sampling` points to */
+    int32_t sparse_layers, top_k; /* the model's */
+    gk_buffer tables;             /* what `sampling` points to */
     gk_rollout_stats stats;
     bool spoiled;  /* the last burst gave it logits that are not finite */
     bool on_trial; /* its next burst shows whether that was its own fault */

@@ -138,7 +138,7 @@ static gk_status end_block(const layer_run *r, const gk_trained_block *block, co
     return pass->ctx->backend->add_norm(pass->ctx, &add);
 }
 
-static gk_status attention_forward(const layer_run *r, const float *residual) {
+static gk_status attention_forward(const layer_run *r, float *out, const float *residual) {
     const gk_trained_layer *layer = r->layer;
     const gk_layer_values *v = &r->at->values;
     const gk_work *work = &r->work;
@@ -152,7 +152,7 @@ static gk_status attention_forward(const layer_run *r, const float *residual) {
     announce_attention(r, "", 1);
     GK_TRY(work->ctx->backend->dualkv_forward(work->ctx, &attention));
     GK_TRY(gate_output(r, v->attention.mixed, NULL));
-    return end_block(r, &layer->attention, &v->attention, residual, v->middle);
+    return end_block(r, &layer->attention, &v->attention, residual, out);
 }
 
 static gk_status forward(layer_run *r, float *out, const float *residual, bool for_backward) {
@@ -162,8 +162,9 @@ static gk_status forward(layer_run *r, float *out, const float *residual, bool f
     gk_stage(work, &v->attention.in), gk_stage(work, &v->attention.out);
     gk_stage(work, &v->mlp.in), gk_stage(work, &v->mlp.out);
     GK_TRY(gk_flush(work, "stage"));
+    if (!gk_has_mlp(layer)) return attention_forward(r, out, residual);
     if (gk_attends(layer)) {
-        GK_TRY(attention_forward(r, residual));
+        GK_TRY(attention_forward(r, v->middle, residual));
         residual = v->middle;
     }
     const gk_product_params gated = {.finish = GK_FINISH_GATE, .gate = gate_of(r)};
@@ -238,18 +239,20 @@ static gk_status branch_backward(layer_run *r, const gk_trained_block *block, co
     return r->work.ops->branch_backward(pass->ctx, &p);
 }
 
+/* And for one that doesn't. */
+static gk_status round_gradient(layer_run *r, const gk_trained_block *block, const float *d_sum) {
+    const int32_t tokens = r->work.pass->tokens, width = r->work.pass->width;
+    const gk_array d_y = gk_dense(r->at->d_y, width, false);
+    gk_queue(&r->work, gk_whole_move(d_y, gk_dense(d_sum, width, true), tokens, width, block->residual_scale));
+    return gk_flush(&r->work, "round");
+}
+
 static gk_status mlp_backward(layer_run *r, float *d_residual, const float *residual, const float *d_out) {
     const gk_trained_layer *layer = r->layer;
     const gk_layout *at = r->at;
     const gk_layer_values *v = &at->values;
-    const int32_t tokens = r->work.pass->tokens, width = r->work.pass->width;
-    if (layer->mlp.after.values.data) {
-        GK_TRY(branch_backward(r, &layer->mlp, &v->mlp, &at->d_mlp, d_out));
-    } else {
-        const gk_array d_y = gk_dense(at->d_y, width, false);
-        gk_queue(&r->work, gk_whole_move(d_y, gk_dense(d_out, width, true), tokens, width, layer->mlp.residual_scale));
-        GK_TRY(gk_flush(&r->work, "round"));
-    }
+    GK_TRY(layer->mlp.after.values.data ? branch_backward(r, &layer->mlp, &v->mlp, &at->d_mlp, d_out)
+                                        : round_gradient(r, &layer->mlp, d_out));
     gk_product_params gated = {.finish = GK_FINISH_GATE_BACKWARD, .gate = gate_of(r)};
     gated.gate.d_both = at->d_mlp.inner, gated.gate.d_mixed = at->d_mlp.mixed;
     if (v->has_mixed || !gk_needs_input(&layer->mlp.out)) gated.gate.mixed = NULL;
@@ -263,21 +266,25 @@ static gk_status mlp_backward(layer_run *r, float *d_residual, const float *resi
     return end_backward(r, &layer->mlp, &v->mlp, &at->d_mlp, norm);
 }
 
-static gk_status attention_backward(layer_run *r, float *d_residual, const float *residual) {
+static gk_status attention_backward(layer_run *r, float *d_residual, const float *residual, const float *d_sum) {
     const gk_trained_block *block = &r->layer->attention;
     const gk_block_values *v = &r->at->values.attention;
     const gk_block_gradients *d = &r->at->d_attention;
-    const gk_norm_backward_params norm = {.d_residual = d_residual, .d_sum = d_residual, .residual = residual};
-    if (block->after.values.data) GK_TRY(branch_backward(r, block, v, d, d_residual));
+    const gk_norm_backward_params norm = {.d_residual = d_residual, .d_sum = d_sum, .residual = residual};
+    if (block->after.values.data) {
+        GK_TRY(branch_backward(r, block, v, d, d_sum));
+    } else if (!gk_has_mlp(r->layer)) {
+        GK_TRY(round_gradient(r, block, d_sum));
+    }
     GK_TRY(begin_backward(r, v, d, (gk_product_params){0}));
     GK_TRY(attend_backward(r));
     return end_backward(r, block, v, d, norm);
 }
 
 static gk_status backward(layer_run *r, float *d_residual, const float *residual, const float *d_out) {
-    const bool attends = gk_attends(r->layer);
-    GK_TRY(mlp_backward(r, d_residual, attends ? r->at->values.middle : residual, d_out));
-    if (attends) GK_TRY(attention_backward(r, d_residual, residual));
+    const bool attends = gk_attends(r->layer), has_mlp = gk_has_mlp(r->layer);
+    if (has_mlp) GK_TRY(mlp_backward(r, d_residual, attends ? r->at->values.middle : residual, d_out));
+    if (attends) GK_TRY(attention_backward(r, d_residual, residual, has_mlp ? d_residual : d_out));
     return gk_flush(&r->work, "small gradients");
 }
 
@@ -288,6 +295,7 @@ gk_status gk_run_layer(const gk_pass *pass, const gk_trained_layer *layer, const
                             .ops = pass->ctx->backend->training,
                             .workspace = layout->workspace,
                             .dropped = layout->dropped,
+                            .expanded = layout->expanded,
                             .raise_scratch = layout->raise_scratch},
                    .layer = layer,
                    .at = layout};

@@ -18,7 +18,8 @@ static gk_layer_values layer_values(gk_room *room, const gk_pass *pass, const gk
                                    : gk_dense(v.attention.inner, layer->attention.in.n, false);
     v.attended = gk_gates_output(layer) ? gk_take_rows(room, pass, layer->attention.out.k) : v.attention.mixed;
     v.lse = gk_take(room, (int64_t)heads->q_heads * pass->tokens, sizeof(float));
-    if (gk_attends(layer)) v.middle = gk_take(room, (int64_t)pass->tokens * pass->width, sizeof(float));
+    if (gk_attends(layer) && gk_has_mlp(layer))
+        v.middle = gk_take(room, (int64_t)pass->tokens * pass->width, sizeof(float));
     return v;
 }
 
@@ -34,6 +35,10 @@ static int64_t widest_dropout(const gk_trained_block *block) {
     return gk_max(gk_has_dropout(&block->in) ? block->in.k : 0, gk_has_dropout(&block->out) ? block->out.k : 0);
 }
 
+static int64_t most_expanded(const gk_trained_block *block) {
+    return gk_max(gk_expanded_weights(&block->in), gk_expanded_weights(&block->out));
+}
+
 static int64_t raise_bytes(const gk_pass *pass, const gk_trained_block *block) {
     return gk_max((int64_t)gk_raise_scratch(pass, &block->in), (int64_t)gk_raise_scratch(pass, &block->out));
 }
@@ -44,6 +49,8 @@ gk_layout gk_lay_out(const gk_pass *pass, const gk_trained_layer *layer, gk_mode
     gk_layout l = {.values = layer_values(saves ? saved : scratch, pass, layer, !saves || layer->keeps_mixed)};
     l.workspace = gk_take(scratch, 1, pass->ctx->backend->training->workspace_bytes);
     l.dropped = gk_take_rows(scratch, pass, gk_max(widest_dropout(&layer->attention), widest_dropout(&layer->mlp)));
+    l.expanded = gk_take(scratch, gk_max(most_expanded(&layer->attention), most_expanded(&layer->mlp)),
+                         gk_dtype_size(pass->dtype));
     l.normed = gk_take_rows(scratch, pass, pass->width);
     if (backward) {
         l.d_attention = small_gradients(scratch, pass, &layer->attention);

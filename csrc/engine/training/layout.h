@@ -29,7 +29,7 @@ typedef struct {
 
 typedef struct {
     gk_layer_values values;
-    void *workspace, *dropped, *normed, *attention_scratch;
+    void *workspace, *dropped, *expanded, *normed, *attention_scratch;
     /* Backward's. */
     gk_block_gradients d_attention, d_mlp;
     float *d_head_gains; /* [2, head_dim] */

@@ -14,6 +14,7 @@ typedef struct {
 typedef struct {
     gk_parameter weight, bias; /* [n, k] and [n] */
     int32_t n;
+    gk_quantised quantised; /* then no matrix of its projection is wide, and it has no gradient */
 } gk_trained_matrix;
 
 /* Adds scale * dropout(x) a^T b^T to the n outputs from `first` on. */
@@ -42,7 +43,7 @@ typedef struct {
 } gk_trained_block;
 
 typedef struct {
-    gk_trained_block attention, mlp; /* the first is all zeros where the caller runs the mixer */
+    gk_trained_block attention, mlp; /* one is all zeros where the caller runs that block */
     gk_activation activation;
     gk_heads heads; /* without its arrays */
     gk_parameter q_gain, k_gain;
@@ -51,6 +52,7 @@ typedef struct {
 } gk_trained_layer;
 
 static inline bool gk_attends(const gk_trained_layer *layer) { return layer->attention.in.count > 0; }
+static inline bool gk_has_mlp(const gk_trained_layer *layer) { return layer->mlp.in.count > 0; }
 static inline bool gk_gates_output(const gk_trained_layer *layer) {
     return layer->heads.q_step > layer->heads.head_dim;
 }

@@ -30,6 +30,12 @@ bool gk_has_dropout(const gk_trained_projection *p) {
     return found;
 }
 
+int64_t gk_expanded_weights(const gk_trained_projection *p) {
+    bool found = false;
+    EACH_MATRIX(m, p) found |= m->quantised.table != NULL;
+    return found ? (int64_t)p->n * p->k : 0;
+}
+
 bool gk_needs_input(const gk_trained_projection *p) {
     bool found = false;
     EACH_MATRIX(m, p) found |= m->weight.gradient != NULL;
@@ -149,9 +155,28 @@ static void announce_product(const gk_work *work, const gk_trained_projection *p
     gk_announce(work, p->name, part, 2 * tokens * weights, tokens * (p->n + p->k) + weights);
 }
 
+/* Quantised ones are expanded again for each product, so that only one projection's exist at a time. */
+static gk_status find_weights(const gk_work *work, const gk_operands *o, gk_stack *weights) {
+    const gk_trained_projection *p = o->of;
+    const gk_dtype dtype = work->pass->dtype;
+    int32_t expanded = 0;
+    *weights = o->weights;
+    EACH_MATRIX(m, p) {
+        if (!m->quantised.table) continue;
+        void *out = gk_corner(gk_dense(work->expanded, p->k, false), expanded, 0, dtype).data;
+        gk_announce(work, "expand", "", 0, (double)m->n * p->k * (1 + 0.5 / (double)gk_dtype_size(dtype)));
+        GK_TRY(work->ctx->backend->expand(
+            work->ctx, &(gk_expand_params){out, m->weight.values.data, m->quantised, m->n, p->k, dtype}));
+        weights->parts[m - p->matrices] = out, expanded += m->n;
+    }
+    if (expanded == p->n) *weights = (gk_stack){{work->expanded}, {p->n}, 1};
+    return GK_OK;
+}
+
 gk_status gk_project(const gk_work *work, const gk_operands *o, gk_product_params product, bool keeps_both) {
     const gk_trained_projection *p = o->of;
-    product.weights = o->weights, product.bias = o->bias;
+    GK_TRY(find_weights(work, o, &product.weights));
+    product.bias = o->bias;
     product.low = o->low, product.adapter = o->raising, product.rank = p->rank;
     product.rows = work->pass->tokens, product.n = p->n, product.k = p->k, product.dtype = work->pass->dtype;
     announce_product(work, p, "");
@@ -200,7 +225,8 @@ gk_status gk_project_back(const gk_work *work, const gk_operands *o, const gk_op
     const gk_trained_projection *p = o->of;
     const int32_t tokens = work->pass->tokens;
     if (p->rank > 0) GK_TRY(back_through_raising(work, o, d, product.x));
-    product.weights = o->weights, product.backward = true;
+    GK_TRY(find_weights(work, o, &product.weights));
+    product.backward = true;
     product.low = d->low, product.adapter = o->lowering, product.rank = p->rank;
     product.rows = tokens, product.n = p->k, product.k = p->n, product.dtype = work->pass->dtype;
     announce_product(work, p, "d_input");

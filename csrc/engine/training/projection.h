@@ -26,6 +26,8 @@ gk_operand_gradients gk_operand_gradients_in(gk_room *room, const gk_pass *pass,
 /* The bytes of gk_work's `raise_scratch` that backward needs. */
 size_t gk_raise_scratch(const gk_pass *pass, const gk_trained_projection *projection);
 bool gk_has_dropout(const gk_trained_projection *projection);
+/* How many of gk_work's `expanded` it needs. */
+int64_t gk_expanded_weights(const gk_trained_projection *projection);
 
 /* Queues the copies that fill in all but `low`. */
 void gk_stage(gk_work *work, const gk_operands *operands);

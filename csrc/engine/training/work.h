@@ -12,7 +12,8 @@ typedef struct {
     gk_context *ctx;
     const gk_training_ops *ops;
     void *workspace;
-    void *dropped; /* [tokens, k] of the widest projection that has dropout */
+    void *dropped;  /* [tokens, k] of the widest projection that has dropout */
+    void *expanded; /* [n, k] of the largest projection that is quantised */
     void *raise_scratch;
     /* Small copies wait here, so that a layer's take one launch. */
     gk_move moves[GK_MOST_MOVES];

@@ -56,6 +56,7 @@ int column_tiles(const gk_linear_params &p, const gk_tiling &tiling);
 size_t fused_shared_bytes(const gk_linear_params &p, const gk_tiling &tiling);
 
 gk_status small_linear(gk_context *ctx, const gk_linear_params &p);
+gk_status quantised_linear(gk_context *ctx, const gk_linear_params &p);
 gk_status fused_linear(gk_context *ctx, const gk_linear_params &p);
 
 // Calls body(I) with the first integral constant I below COUNT for which matches(I) holds, or else the last.

@@ -40,7 +40,20 @@ def adapter_state(module: Any) -> object:
 
 
 def is_lora_linear(module: Any) -> bool:
-    return _is(module, "peft.tuners.lora.layer", "Linear")
+    return _is(module, "peft.tuners.lora.layer", "Linear") or _is(module, "peft.tuners.lora.bnb", "Linear4bit")
+
+
+def parameter_adapters(module: Any) -> list[Any]:
+    """The LoRA layers that `target_parameters` has put around a module, one for each `parameter_name`."""
+    found = []
+    while _is(module, "peft.tuners.lora.layer", "ParamWrapper"):
+        found.append(module)
+        module = module.base_layer
+    return found
+
+
+def beneath_adapters(module: Any) -> Any:
+    return wrappers[-1].base_layer if (wrappers := parameter_adapters(module)) else module
 
 
 def is_lora_stock(module: Any) -> bool:

@@ -25,7 +25,7 @@ from grpokern._libraries.torch import (
     unwrap,
 )
 from grpokern._libraries.transformers import is_inert_hook, is_neftune_hook
-from grpokern._models.description import Delta, Description
+from grpokern._models.description import Delta, Description, Experts
 from grpokern._models.sharding import is_sharding_hook
 
 NOISE = "model: NEFTune (neftune_noise_alpha) adds noise to its embeddings in training mode, which is not supported"
@@ -55,10 +55,10 @@ def check_unmodified(model: Description) -> None:
             raise UnsupportedError(
                 f"model: the activation of {where} is a {kind}. Only SiLU and GELU by tanh are supported"
             )
-        if (gate := layer.token_gate) and not (is_gelu if is_gelu(activation) else is_silu)(gate.activation):
-            raise UnsupportedError(
-                f"model: the activations in {model.name_of(layer.module)} differ, which is not supported"
-            )
+        beside = layer.mlp.shared if isinstance(layer.mlp, Experts) else layer.token_gate
+        if beside and not (is_gelu if is_gelu(activation) else is_silu)(beside.activation):
+            where = model.name_of(layer.module)
+            raise UnsupportedError(f"model: the activations in {where} differ, which is not supported")
     if inputs := frame.layer_inputs:
         check_class(model, inputs.embedding, name("Embedding"), active_module)
         check_class(model, inputs.norm.module, name("RMSNorm"), active_module)

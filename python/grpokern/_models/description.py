@@ -5,9 +5,11 @@ through it. A module is given as it is found, wrappers and adapters included. A 
 the engine then refuses the model, and `score` runs the model's own layer code.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
+
+from grpokern._libraries.peft import beneath_adapters
 
 
 def text_config(model: Any) -> Any:
@@ -20,13 +22,19 @@ def is_multimodal(model: Any) -> bool:
     return bool({"vision_config", "audio_config"} & set(model.config.sub_configs))
 
 
+def shape_of(linear: Any) -> Sequence[int]:
+    """A quantised layer's weight has another."""
+    weight = linear.weight
+    return (linear.out_features, linear.in_features) if hasattr(weight, "quant_state") else weight.shape
+
+
 class Linear(NamedTuple):
     module: Any
     rows: slice | None = None  # of a matrix that holds several
 
     @property
     def outputs(self) -> int:
-        return len(range(self.module.weight.shape[0])[self.rows or slice(None)])
+        return len(range(shape_of(self.module)[0])[self.rows or slice(None)])
 
 
 class Norm(NamedTuple):
@@ -91,6 +99,26 @@ class MLP(NamedTuple):
     activation: Any
 
 
+class Experts(NamedTuple):
+    """Each token takes the `top_k` MLPs of its highest logits, weighted by their softmax. Its block has no matrices."""
+
+    block: Block
+    activation: Any
+    router: Any  # whose `weight` gives the logits
+    stacked: Any  # the module that holds all the experts, and runs them on (inputs, choices, weights)
+    matrices: tuple[str, str]  # its parameters [experts, 2 (gate, up) x inner, width] and [experts, width, inner]
+    top_k: int
+    normalises: bool  # the softmax is over the chosen ones alone
+    shared: MLP | None = None  # one more for every token
+    shared_gate: Linear | None = None  # whose sigmoid is its weight
+
+    @property
+    def shape(self) -> Sequence[int]:
+        """[experts, width, inner]"""
+        shape: Sequence[int] = getattr(beneath_adapters(self.stacked), self.matrices[1]).shape
+        return shape
+
+
 class TokenGate(NamedTuple):
     """residual += after(output(activation(gate(residual)) * the token's input to this layer)). See LayerInputs."""
 
@@ -103,7 +131,7 @@ class TokenGate(NamedTuple):
 class Layer(NamedTuple):
     module: Any
     mixer: Attention | Delta
-    mlp: MLP
+    mlp: MLP | Experts
     token_gate: TokenGate | None = None
     output_scale: Any = None  # a tensor of one number, which multiplies the residual at the end
 
@@ -118,7 +146,11 @@ class Layer(NamedTuple):
     def containers(self) -> dict[str, Any]:
         """The modules whose code this stands for, by the ends of their classes' names."""
         kind = "Attention" if isinstance(self.mixer, Attention) else "GatedDeltaNet"
-        return {"DecoderLayer": self.module, kind: self.mixer.block.module, "MLP": self.mlp.block.module}
+        found, mlp = {"DecoderLayer": self.module, kind: self.mixer.block.module}, self.mlp
+        if isinstance(mlp, MLP):
+            return found | {"MLP": mlp.block.module}
+        found |= {"TopKRouter": beneath_adapters(mlp.router), "Experts": beneath_adapters(mlp.stacked)}
+        return found | {"SparseMoeBlock": mlp.block.module} | ({"MLP": mlp.shared.block.module} if mlp.shared else {})
 
 
 class LayerInputs(NamedTuple):
@@ -185,6 +217,10 @@ class Description(NamedTuple):
     @property
     def deltas(self) -> list[Delta]:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Delta)]
+
+    @property
+    def mixtures(self) -> list[Experts]:
+        return [layer.mlp for layer in self.layers if isinstance(layer.mlp, Experts)]
 
     @property
     def vocab(self) -> int:

@@ -1,5 +1,6 @@
 """Models and tokenizers from a hub id or a folder."""
 
+import importlib.util
 import json
 import os
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoTokenizer,
+    BitsAndBytesConfig,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -52,13 +54,18 @@ def auto_class(model_type: str, *, whole: bool = False) -> Any:
     return AutoModelForImageTextToText if has_image_class and (whole or not has_text_class) else AutoModelForCausalLM
 
 
-def _model_type(name: str | os.PathLike[str]) -> str:
+def _settings(name: str | os.PathLike[str]) -> dict[str, Any]:
+    """An adapter has its base model's."""
     settings, _ = PreTrainedConfig.get_config_dict(name)
     if not settings and (adapter := find_adapter_config_file(os.fspath(name))):
         settings, _ = PreTrainedConfig.get_config_dict(
             json.loads(Path(adapter).read_bytes())["base_model_name_or_path"]
         )
-    return str(settings.get("model_type"))
+    return dict(settings)
+
+
+def _model_type(name: str | os.PathLike[str]) -> str:
+    return str(_settings(name).get("model_type"))
 
 
 def takes_images(name: str | os.PathLike[str]) -> bool:
@@ -72,8 +79,12 @@ def load_model(
     dtype: torch.dtype | None,
     device: torch.device | str | None = None,
     whole: bool = False,
+    in_4bit: bool = False,
 ) -> PreTrainedModel:
-    """`dtype=None` keeps the checkpoint's. A model that is to be saved must be loaded `whole`."""
+    """`dtype=None` keeps the checkpoint's. A model that is to be saved must be loaded `whole`.
+
+    `in_4bit` quantises a checkpoint that is not quantised already.
+    """
     device = torch.device(device or _chosen_device.get() or find_device())
     if device.type == "cuda":
         try:
@@ -82,7 +93,18 @@ def load_model(
             raise _grpokern.UnsupportedError(
                 f'{error}. To use the CPU, pass --device cpu or set CUDA_VISIBLE_DEVICES=""'
             ) from error
-    model: PreTrainedModel = auto_class(_model_type(name), whole=whole).from_pretrained(name, dtype=dtype or "auto")
+    options: dict[str, Any] = {"dtype": dtype or "auto"}
+    stored = _settings(name).get("quantization_config")
+    if in_4bit and not stored:
+        if importlib.util.find_spec("bitsandbytes") is None:
+            raise ValueError("load_in_4bit needs bitsandbytes: pip install bitsandbytes")
+        settings = {"quant_type": "nf4", "use_double_quant": True, "compute_dtype": dtype}
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, **{f"bnb_4bit_{key}": value for key, value in settings.items()}
+        )  # type: ignore[no-untyped-call]
+    if in_4bit or stored:
+        options["device_map"] = {"": device}  # each matrix goes there by itself
+    model: PreTrainedModel = auto_class(_model_type(name), whole=whole).from_pretrained(name, **options)
     torch.nn.Module.to(model, device)
     return model
 

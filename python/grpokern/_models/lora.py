@@ -5,12 +5,22 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.functional import pad
 
 from _grpokern import UnsupportedError
-from grpokern._libraries.peft import active_module, is_lora_linear, lora_terms
+from grpokern._libraries.bitsandbytes import is_linear_4bit
+from grpokern._libraries.peft import (
+    LoraTerm,
+    active_module,
+    beneath_adapters,
+    is_lora_linear,
+    lora_terms,
+    parameter_adapters,
+)
 from grpokern._libraries.torch import member
 from grpokern._models.altered import check_class
 from grpokern._models.description import Description
+from grpokern._models.quantised import Quantised, read_quantised, why_unreadable
 
 _RANK_STEP = 8  # elements in the kernels' 16-byte loads
 
@@ -22,7 +32,7 @@ class Adapter(NamedTuple):
 
 
 class Split(NamedTuple):
-    weight: torch.Tensor
+    weight: torch.Tensor | Quantised
     bias: torch.Tensor | None
     adapters: list[Adapter]
 
@@ -38,13 +48,35 @@ def split_linear(model: Description, module: Any) -> Split:
             return _split_lora(model, module)
         if isinstance(module, torch.nn.Module) and (inner := active_module(module)) is not module:
             return split_linear(model, inner)
+        if is_linear_4bit(module):
+            if text := why_unreadable(module):
+                raise UnsupportedError(f"model: {text.replace('{}', model.name_of(module))}, which is not supported")
+            return Split(read_quantised(module), member(module, "bias"), [])
+        if method := getattr(getattr(model.decoder, "hf_quantizer", None), "quantization_config", None):
+            raise UnsupportedError(
+                f"model: {model.name_of(module)} is a {type(module).__name__}, from a {type(method).__name__}. "
+                "Of quantised weights, only bitsandbytes' NF4 and FP4 are supported"
+            )
         check_class(model, module, "Linear")
     return Split(member(module, "weight"), member(module, "bias"), [])
 
 
 def _split_lora(model: Description, module: Any) -> Split:
     base, terms = lora_terms(module)
-    weight, bias, adapters = split_linear(model, base)
+    return _with_terms(model, module, terms, split_linear(model, base))
+
+
+def split_parameter(model: Description, module: Any, name: str) -> Split:
+    """Of a module that is no Linear. If it has a matrix for each expert, so have the adapters: see `stack_experts`."""
+    split = Split(member(beneath_adapters(module), name), None, [])
+    for wrapper in parameter_adapters(module):
+        if wrapper.parameter_name == name:
+            split = _with_terms(model, wrapper, lora_terms(wrapper)[1], split)
+    return split
+
+
+def _with_terms(model: Description, module: Any, terms: list[LoraTerm], base: Split) -> Split:
+    weight, bias, adapters = base
     for a, b, scale, variant, _ in terms:
         if variant is not None:
             name, kind = model.name_of(module), type(variant).__name__
@@ -76,13 +108,23 @@ def stack_adapters(groups: Sequence[Sequence[Split]], dtype: torch.dtype) -> lis
     return stacked
 
 
+def stack_experts(adapters: Sequence[Adapter], experts: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """[experts, rank, k] and [experts, n, rank], from PEFT's [experts x rank, k] and [n, rank x experts]."""
+    firsts = torch.cat([a.unflatten(0, (experts, -1)).to(dtype) for a, _, _ in adapters], 1)
+    seconds = torch.cat(
+        [(scale * b).to(dtype).unflatten(1, (-1, experts)).permute(2, 0, 1) for _, b, scale in adapters], 2
+    )
+    padding = -firsts.shape[1] % _RANK_STEP
+    return pad(firsts, (0, 0, 0, padding)).contiguous(), pad(seconds, (0, padding)).contiguous()
+
+
 def _stack_alike(groups: list[Sequence[Split]], dtype: torch.dtype) -> list[Stacked]:
     firsts = [adapter.a for linear in groups[0] for adapter in linear.adapters]
     rank = -(-sum(len(a) for a in firsts) // _RANK_STEP) * _RANK_STEP
     lowering = firsts[0].new_zeros((len(groups), rank, firsts[0].shape[1]), dtype=dtype)
     seconds, start = [], 0
     for linears in zip(*groups, strict=True):
-        second = lowering.new_zeros((len(groups), len(linears[0].weight), rank))
+        second = lowering.new_zeros((len(groups), linears[0].weight.shape[0], rank))
         for adapters in zip(*(linear.adapters for linear in linears), strict=True):
             a, b, scales = zip(*adapters, strict=True)
             end = start + len(a[0])

@@ -1,7 +1,7 @@
 """A layer as the training pass takes it: which modules hold its parameters, or why the pass can't stand for it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from torch import nn
 
 import _grpokern
 from grpokern._libraries import peft
+from grpokern._libraries.bitsandbytes import is_linear_4bit, state_of
 from grpokern._libraries.kernels import FUNCTIONS
 from grpokern._libraries.torch import (
     all_modules,
@@ -30,7 +31,8 @@ from grpokern._models.altered import (
     why_it_may_interfere,
     why_it_must_run,
 )
-from grpokern._models.description import Attention, Block, Delta, Description, Layer, Norm
+from grpokern._models.description import MLP, Attention, Block, Delta, Description, Experts, Layer, Norm
+from grpokern._models.quantised import why_unreadable
 
 _TENSORS = (nn.Parameter, torch.Tensor)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -65,7 +67,7 @@ class TrainedLayer(NamedTuple):
 
     described: Layer
     attention: TrainedBlock | None  # or the gated delta rule runs between the layer's own projections
-    mlp: TrainedBlock | None  # or, in such a layer, its own modules run
+    mlp: TrainedBlock | None  # or it has experts, or else, in such a layer, its own modules run
     head_norms: Sequence[Norm]  # of q and k, or none
     gelu: bool  # or else SiLU
     checkpoints: bool
@@ -147,6 +149,7 @@ def _require(is_plain: bool, module: Any) -> None:
 class _Reader:
     def __init__(self, model: Description, outer: Any, layer: Layer, autocast: bool) -> None:
         self._layer, self._name, self._autocast = layer, model.family.name, autocast
+        self._width = model.width
         self._skipped: list[Any] = []  # the modules that a stock layer would call, and the pass won't
         self._wrappers = [] if outer is layer.module else _path_to(layer.module, outer)
         self._in_checkpoint = _has_checkpoint(self._wrappers)
@@ -173,7 +176,7 @@ class _Reader:
         attention, mlp, head_norms = None, None, []
         if isinstance(mixer, Delta):
             self._check_delta(mixer)
-            with suppress(Unfit):
+            with suppress(Unfit) if isinstance(layer.mlp, MLP) else nullcontext():
                 mlp = self._mlp(device)
         else:
             self._skip(module)
@@ -192,21 +195,27 @@ class _Reader:
         self._check_skipped()
         self._skipped += self._layer.mlp.block.module, self._layer.mlp.block.norm.module
 
-    def _mlp(self, device: torch.device) -> TrainedBlock:
+    def _mlp(self, device: torch.device) -> TrainedBlock | None:
         """It comes last, and makes the checks of all that has been read."""
         mlp = self._layer.mlp
+        block = self._dense(mlp) if isinstance(mlp, MLP) else None
+        if isinstance(mlp, Experts):  # its parts are called, but of the router's results only the logits are used
+            self._container(mlp.block.module, "SparseMoeBlock")
+            self._skipped += mlp.router, self._container(peft.beneath_adapters(mlp.router), "TopKRouter")
+        self._check_skipped()
+        if device.type == "cuda" and self._sizes % _grpokern.WIDTH_STEP:
+            raise Unfit(self._layer.module, f"{{}} has a width that is no multiple of {_grpokern.WIDTH_STEP}")
+        if device.type == "cuda" and self._width > _grpokern.MAX_WIDTH:
+            raise Unfit(self._layer.module, f"the hidden size is over {_grpokern.MAX_WIDTH}")
+        return block
+
+    def _dense(self, mlp: MLP) -> TrainedBlock:
         self._skip(self._container(mlp.block.module, "MLP"))
         if not is_silu(mlp.activation) and not is_gelu(mlp.activation):
             raise Unfit(mlp.block.module, "the activation of {} is neither SiLU nor GELU by tanh")
         if isinstance(mlp.activation, nn.Module):
             self._inside(mlp.activation, unwrap)
-        block = self._block(mlp.block)
-        self._check_skipped()
-        if device.type == "cuda" and self._sizes % _grpokern.WIDTH_STEP:
-            raise Unfit(self._layer.module, f"{{}} has a width that is no multiple of {_grpokern.WIDTH_STEP}")
-        if device.type == "cuda" and len(member(block.norm.module, "weight")) > _grpokern.MAX_WIDTH:
-            raise Unfit(self._layer.module, f"the hidden size is over {_grpokern.MAX_WIDTH}")
-        return block
+        return self._block(mlp.block)
 
     def _container(self, module: Any, kind: str) -> Any:
         inner = self._inside(module, unwrap)
@@ -240,6 +249,9 @@ class _Reader:
         inputs, output = [self._matrix(part.module) for part in linears], self._matrix(block.output.module)
         if max(sum([len(adapters) for _, adapters in inputs]), len(output[1])) > _grpokern.MOST_ADAPTERS:
             raise Unfit(block.module, f"over {_grpokern.MOST_ADAPTERS} adapters share an input in {{}}")
+        kinds = {member(linear, "weight").dtype == torch.float32 for linear, _ in inputs}
+        if len(kinds) > 1 and self._autocast and any(is_linear_4bit(linear) for linear, _ in inputs):
+            raise Unfit(block.module, "{} has both quantised and fp32 matrices")
         after = self._norm(block.after) if block.after else None
         return TrainedBlock(self._norm(block.norm), inputs, output, block.residual_scale, after)
 
@@ -247,6 +259,11 @@ class _Reader:
         if type(module) is nn.Linear:
             rows, columns = _weight_of(module, 2).shape
             self._sizes |= rows | columns
+            return module, ()
+        if is_linear_4bit(module):
+            if text := why_unreadable(module):
+                raise Unfit(module, text)
+            self._sizes |= module.out_features
             return module, ()
         if type(module) is not self._stock_lora:
             if not peft.is_lora_linear(module):
@@ -270,11 +287,17 @@ class _Reader:
                 raise Unfit(module, "an adapter of {} is not made of PEFT's usual parts")
             dtypes = _weight_of(a, 2).dtype, _weight_of(b, 2).dtype
             # Its gradients would underflow between the two matrices, where PEFT's own code has fp32.
-            if not self._autocast and torch.float32 in dtypes and member(linear, "weight").dtype == torch.float16:
+            if not self._autocast and torch.float32 in dtypes and computes_in(linear) == torch.float16:
                 raise Unfit(module, "{} has an fp32 adapter on float16 weights, without autocast")
             self._skipped += a, b, dropout
             adapters += ((a, b, scale, dropout.p if drops and dropout.training else 0.0),)
         return linear, adapters
+
+
+def computes_in(linear: Any) -> torch.dtype:
+    """Without autocast."""
+    dtype: torch.dtype = state_of(linear).dtype if is_linear_4bit(linear) else member(linear, "weight").dtype
+    return dtype
 
 
 def _has_checkpoint(modules: list[nn.Module]) -> bool:

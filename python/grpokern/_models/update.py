@@ -8,7 +8,7 @@ from torch import nn
 
 from grpokern._libraries.transformers import offloads_checkpoints
 from grpokern._models.decoder import describe
-from grpokern._models.description import Delta, Layer
+from grpokern._models.description import Delta, Experts, Layer
 
 _HEAD_BYTES = 512 << 20  # a chunk of logits
 
@@ -59,14 +59,22 @@ def pass_bytes(model: Any) -> tuple[int, int]:
 
 def _saved_bytes(layer: Layer, width: int) -> int:
     """For a token: two fp32 residuals; q, k, v, attention's output and any normed q and k; the MLP's three."""
-    mixer = layer.mixer
+    mixer, mlp = layer.mixer, layer.mlp
+    if isinstance(mlp, Experts):  # autograd's, for each choice and for the router's logits
+        count, _, inner = mlp.shape
+        gated = (
+            mlp.top_k * (8 * width + 8 * inner)
+            + 12 * width
+            + 16 * count
+            + (8 * mlp.shared.block.inputs[0].outputs if mlp.shared else 0)
+        )
+    else:
+        gated = 6 * mlp.block.inputs[0].outputs
     if isinstance(mixer, Delta):  # autograd's, at the most: with the plain rule
         heads = 16 * mixer.block.inputs[0].outputs + 80 * mixer.block.inputs[1].outputs
     elif layer.output_scale is not None:  # on its own modules, whose norms each keep two copies in fp32
-        return (
-            64 * width + 24 * sum(part.outputs for part in mixer.block.inputs) + 8 * layer.mlp.block.inputs[0].outputs
-        )
+        return 64 * width + 24 * sum(part.outputs for part in mixer.block.inputs) + 2 * gated
     else:
         heads = (6 if mixer.q_norm else 4) * (mixer.block.inputs[0].outputs + mixer.block.inputs[1].outputs)
     branches = 2 * width * sum(block.after is not None for block in (mixer.block, layer.mlp.block))
-    return 8 * width + heads + branches + 6 * layer.mlp.block.inputs[0].outputs
+    return 8 * width + heads + branches + gated

@@ -16,14 +16,15 @@ from grpokern._models import description
 from grpokern._models.altered import check_unmodified, is_gelu, rounds_output
 from grpokern._models.decoder import check_device
 from grpokern._models.description import Description
-from grpokern._models.lora import Split, Stacked, split_linear, stack_adapters
+from grpokern._models.lora import Split, Stacked, split_linear, split_parameter, stack_adapters, stack_experts
 from grpokern._models.positions import table_of
+from grpokern._models.quantised import Quantised, stacked
 
 _COMPUTE_DTYPES = {"cuda": (torch.bfloat16, torch.float16), "cpu": (torch.float32, torch.bfloat16)}
 
 
 class Matrix(NamedTuple):
-    weight: Tensor
+    weight: Tensor | Quantised
     bias: Tensor | None
     adapter: Tensor | None
 
@@ -43,7 +44,7 @@ class Norm(NamedTuple):
 
 class Block(NamedTuple):
     norm: Norm | None
-    inputs: Projection
+    inputs: Projection  # these two have no matrices before experts with no shared one
     output: Projection
     residual_scale: float
     after: Norm | None
@@ -76,6 +77,23 @@ class Delta(NamedTuple):
     norm: Norm
 
 
+class PerExpert(NamedTuple):
+    weights: Tensor
+    lowering: Tensor | None
+    adapter: Tensor | None
+
+
+class Experts(NamedTuple):
+    router: Projection
+    inputs: PerExpert
+    output: PerExpert
+    number: int
+    top_k: int
+    inner: int
+    normalises: bool
+    shares: bool
+
+
 class Layer(NamedTuple):
     mixer: Attention | Delta
     mlp: Block
@@ -83,6 +101,7 @@ class Layer(NamedTuple):
     recurrent: bool  # the mixer is a Delta
     token_gate: Block | None
     output_scale: float
+    experts: Experts | None
 
 
 class LayerInputs(NamedTuple):
@@ -103,11 +122,12 @@ class Weights(NamedTuple):
     logit_scale: float
     logit_cap: float  # or 0
     layer_inputs: LayerInputs | None
+    like: Tensor  # empty, in the dtype of the matrices
 
     @property
     def dtype(self) -> torch.dtype:
         """Of the matrices and the KV cache. The gains and the embedding may be fp32 instead."""
-        return self.head.matrices[0].weight.dtype
+        return self.like.dtype
 
 
 @torch.no_grad()
@@ -140,7 +160,7 @@ def list_weights(model: Description, dtype: torch.dtype | None) -> tuple[list[Te
             parts += part
         else:
             structure.append(part)
-    return [tensor.detach() for tensor in tensors], structure
+    return [tensor.detach() for tensor in tensors if tensor.numel()], structure
 
 
 def layer_dtype(model: Description) -> torch.dtype:
@@ -156,16 +176,24 @@ def _with_three_matrices(layer: Layer) -> Layer:
         return layer
     *others, b, a = block.inputs.matrices
     biases = [
-        x.weight.new_zeros(len(x.weight)) if x.bias is None else x.bias
-        for x in (b, a)
-        if b.bias is not None or a.bias is not None
-    ]
+        torch.zeros_like(other) if own is None else own
+        for own, other in ((b.bias, a.bias), (a.bias, b.bias))
+        if own is not None or other is not None
+    ]  # type: ignore[arg-type]
+    pair: Any = b.weight, a.weight
+    if type(b.weight) is not type(a.weight):
+        raise UnsupportedError("model: a recurrent layer with only one of its two gates quantised is not supported")
     adapters = [x.adapter for x in (b, a) if x.adapter is not None]
     joined = Matrix(
-        torch.cat([b.weight, a.weight]), *(torch.cat(parts) if parts else None for parts in (biases, adapters))
+        stacked(pair) if isinstance(b.weight, Quantised) else torch.cat(pair),
+        *(torch.cat(parts) if parts else None for parts in (biases, adapters)),
     )
     block = block._replace(inputs=block.inputs._replace(matrices=(*others, joined)))
     return layer._replace(mixer=layer.mixer._replace(block=block))
+
+
+def _dense_part(mlp: description.MLP | description.Experts) -> description.Block:
+    return mlp.shared.block if isinstance(mlp, description.Experts) and mlp.shared else mlp.block
 
 
 def _compute_dtype(weight: Tensor, device: torch.device, asked: torch.dtype | None) -> torch.dtype:
@@ -188,8 +216,8 @@ class _Reader:
         self.model, self.embedding = model, active_module(model.frame.embedding).weight
         device = destination or self.embedding.device
         check_device(device, "its embedding")
-        first = model.layers[0].mixer.block.inputs[0].module
-        self.dtype = _compute_dtype(getattr(first, "weight", self.embedding), device, dtype)
+        first = getattr(model.layers[0].mixer.block.inputs[0].module, "weight", self.embedding)
+        self.dtype = _compute_dtype(self.embedding if hasattr(first, "quant_state") else first, device, dtype)
         self.device = None if destination else device
         # By identity, so that a tied head is staged once.
         self.staged: dict[tuple[Tensor, torch.dtype], Tensor] = {}
@@ -199,7 +227,7 @@ class _Reader:
     def read(self) -> Weights:
         frame, layers = self.model.frame, self.model.layers
         mixers = self.blocks([layer.mixer.block for layer in layers])
-        mlps = self.blocks([layer.mlp.block for layer in layers])
+        mlps = self.blocks([_dense_part(layer.mlp) for layer in layers])
         if rounds_output(frame.embedding):
             embedding = self.tensor(self.embedding, frame.embedding, self.dtype)
         else:
@@ -213,6 +241,7 @@ class _Reader:
             logit_scale=frame.logit_scale,
             logit_cap=frame.logit_cap or 0.0,
             layer_inputs=self.layer_inputs(frame.layer_inputs) if frame.layer_inputs else None,
+            like=self.embedding.new_empty(0, dtype=self.dtype) if self.device else torch.empty(0, dtype=self.dtype),
         )
         if self.staged:
             copy_each(list(self.staged.values()), [source for source, _ in self.staged])
@@ -253,8 +282,25 @@ class _Reader:
             if isinstance(layer.mixer, description.Delta)
             else self.attention(layer.mixer, block)
         )
+        experts = self.experts(layer.mlp) if isinstance(layer.mlp, description.Experts) else None
         scale = 1.0 if layer.output_scale is None else self.number(layer.output_scale, torch.float32)
-        return Layer(mixer, mlp, is_gelu(layer.mlp.activation), isinstance(mixer, Delta), token_gate, scale)
+        return Layer(mixer, mlp, is_gelu(layer.mlp.activation), isinstance(mixer, Delta), token_gate, scale, experts)
+
+    def experts(self, experts: description.Experts) -> Experts:
+        router = [self.readable(split_parameter(self.model, experts.router, "weight"), experts.router)]
+        router += [self.split(experts.shared_gate)] if experts.shared_gate else []
+        number, _, inner = experts.shape
+        inputs, output = (
+            self.per_expert(self.readable(split_parameter(self.model, experts.stacked, name), experts.stacked))
+            for name in experts.matrices
+        )
+        (joined,) = self.joined([router])
+        return Experts(joined, inputs, output, number, experts.top_k, inner, experts.normalises, len(router) > 1)
+
+    def per_expert(self, split: Split) -> Any:
+        weights: Any = split.weight
+        lowering, adapter = stack_experts(split.adapters, len(weights), self.dtype) if split.adapters else (None, None)
+        return PerExpert(weights, lowering, adapter)
 
     def delta(self, delta: description.Delta, block: Block) -> Delta:
         module = delta.block.module
@@ -298,7 +344,7 @@ class _Reader:
 
     def blocks(self, blocks: list[description.Block]) -> list[Block]:
         inputs = self.projections([block.inputs for block in blocks])
-        outputs = self.projections([(block.output,) for block in blocks])
+        outputs = self.projections([(block.output,) if block.inputs else () for block in blocks])
         return [
             Block(
                 self.norm(block.norm),
@@ -314,7 +360,9 @@ class _Reader:
         return Norm(self.values(member(active_module(norm.module), "weight"), norm.module), norm.eps, norm.from_one)
 
     def projections(self, groups: list[tuple[description.Linear, ...]]) -> list[Projection]:
-        splits = [[self.split(linear) for linear in group] for group in groups]
+        return self.joined([[self.split(linear) for linear in group] for group in groups])
+
+    def joined(self, splits: list[list[Split]]) -> list[Projection]:
         return [
             Projection(
                 tuple(Matrix(part.weight, part.bias, b) for part, b in zip(parts, adapters, strict=True)), lowering
@@ -323,18 +371,25 @@ class _Reader:
         ]
 
     def split(self, linear: description.Linear) -> Split:
-        module = linear.module
-        weight, bias, adapters = split_linear(self.model, module)
+        whole = self.readable(split_linear(self.model, linear.module), linear.module)
+        return whole if linear.rows is None else self.rows_of(whole, linear.rows)
+
+    def readable(self, split: Split, module: Any) -> Split:
+        weight, bias, adapters = split
         for a, b, _ in adapters:
             self.check(a, module)
             self.check(b, module)
         bias = None if bias is None else self.tensor(bias, module, self.dtype)
-        whole = Split(self.tensor(weight, module, self.dtype), bias, adapters)
-        return whole if linear.rows is None else self.rows_of(whole, linear.rows)
+        if isinstance(weight, Quantised):
+            self.check(weight.table, module)
+        return Split(
+            weight if isinstance(weight, Quantised) else self.tensor(weight, module, self.dtype), bias, adapters
+        )
 
     def rows_of(self, whole: Split, rows: slice) -> Split:
         adapters = [adapter._replace(b=adapter.b[rows]) for adapter in whole.adapters]
-        return Split(whole.weight[rows], None if whole.bias is None else whole.bias[rows], adapters)
+        weight = whole.weight.rows(rows) if isinstance(whole.weight, Quantised) else whole.weight[rows]
+        return Split(weight, None if whole.bias is None else whole.bias[rows], adapters)
 
     def stack(self, groups: Sequence[Sequence[Split]]) -> list[Stacked]:
         return stack_adapters(groups, self.dtype)
@@ -358,7 +413,10 @@ class _Reader:
         """Comes before any address is read."""
         if type(tensor) not in (Tensor, torch.nn.Parameter) or not tensor.is_floating_point() or tensor.itemsize < 2:
             name, kind = self.model.name_of(owner), f"{type(tensor).__name__} of {tensor.dtype}"
-            raise UnsupportedError(f"model: {name} is a {kind}. Quantised and sharded weights are not supported")
+            raise UnsupportedError(
+                f"model: {name} is a {kind}. Quantised and sharded weights are not supported, "
+                "but for bitsandbytes' 4 bits"
+            )
         if self.device is not None and tensor.device != self.device:
             check_device(tensor.device, name := self.model.name_of(owner))
             raise UnsupportedError(
@@ -371,6 +429,9 @@ class _Lister(_Reader):
 
     def number(self, scale: Tensor, dtype: torch.dtype) -> Any:
         return scale.to(self.device)
+
+    def per_expert(self, split: Split) -> Any:
+        return split.weight, *split.adapters
 
     def table(self, inv_freq: Tensor) -> Tensor:
         return inv_freq.to(self.device)
@@ -389,6 +450,9 @@ class _Surveyor(_Reader):
 
     def number(self, scale: Tensor, dtype: torch.dtype) -> Any:
         return 1.0
+
+    def per_expert(self, split: Split) -> Any:
+        return super().per_expert(split._replace(adapters=[]))
 
     def table(self, inv_freq: Tensor) -> Tensor:
         return inv_freq.to("meta")

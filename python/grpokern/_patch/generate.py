@@ -19,6 +19,7 @@ from grpokern._models.description import text_config
 from grpokern._models.positions import for_lengths
 from grpokern._models.sharding import agreed, own_method
 from grpokern._patch.biases import BIASES, bias_of
+from grpokern._patch.replay import record
 from grpokern._rollout import core
 from grpokern._rollout.request import TINY, Endings, Ids, build, check_sampling, check_stops
 
@@ -216,6 +217,7 @@ def _decode(
     )
     dtype = torch.get_autocast_dtype("cuda") if model.device.type == "cuda" and torch.is_autocast_enabled() else None
     drawn = core.run(model, build(rows, 1, sampling, Endings(eos, stops, tokenizer), bias, paddings), dtype)
+    record(rows, drawn)
 
     pad = int(_given(config.pad_token_id, eos[0] if eos else 0))
     new = np.where(drawn.mask, drawn.tokens.astype(np.int64), pad)

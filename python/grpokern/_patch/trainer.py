@@ -6,6 +6,7 @@ TRL is never imported here: a trainer is recognised by its classes, and changed 
 import inspect
 import sys
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any
@@ -14,10 +15,11 @@ import torch
 
 from _grpokern import UnsupportedError
 from grpokern._libraries import trl
-from grpokern._models.decoder import find_decoder
+from grpokern._models.decoder import describe, find_decoder
 from grpokern._models.sharding import beneath_fsdp, sharded_units
 from grpokern._patch.forecast import calls_generate, how_layers_run, why_no_rollouts, why_no_scores
 from grpokern._patch.generate import PatchedGenerate, patch_model, reason_kind, unpatch_model
+from grpokern._patch.replay import Replay
 from grpokern._patch.trl_groups import Grouper, why_rows_must_stay
 from grpokern._patch.trl_score import Scorer
 from grpokern._rollout.core import keeping
@@ -34,6 +36,7 @@ class _Patch:
     foreseen: set[str] = field(default_factory=set)  # kinds of reason that `patch` warned of, and steps look at again
     swapped: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # name: the instance's own before, and ours
     grouper: Grouper | None = None
+    replay: Replay | None = None
 
     def swap(self, trainer: Any, name: str, method: Any) -> None:
         self.swapped[name] = vars(trainer).get(name), method
@@ -131,13 +134,16 @@ def _patch_generate(trainer: Any, patch: _Patch) -> PatchedGenerate:
     return hook
 
 
-def _keep_cache_between_turns(trainer: Any, patch: _Patch) -> None:
-    """TRL's tool loop calls `generate` for each turn, with the whole history."""
+def _around_generation(trainer: Any, patch: _Patch) -> None:
+    """TRL's tool loop calls `generate` for each turn, with the whole history. All turns share a cache and a record."""
     stock = getattr(trainer, trl.GENERATION)
 
     @wraps(stock)
     def generation(*args: Any, **kwargs: Any) -> Any:
-        with keeping(trainer.model):
+        with (
+            keeping(trainer.model) if getattr(trainer, "tools", None) else nullcontext(),
+            patch.replay.recording(trainer.model) if patch.replay else nullcontext(),
+        ):
             return stock(*args, **kwargs)
 
     patch.swap(trainer, trl.GENERATION, generation)
@@ -156,15 +162,19 @@ def _patch_trl(trainer: Any, base: type, patch: _Patch) -> list[str]:
     )
     _patch_generate(trainer, patch)
     news = [] if no_rollouts or refused_rollouts else ["rollouts run on the engine"]
-    if getattr(trainer, "tools", None) and hasattr(base, trl.GENERATION):
-        _keep_cache_between_turns(trainer, patch)
-        news += ["the turns of a generation share its cache"] if news else []
+    has_tools = getattr(trainer, "tools", None)
+    if (has_tools or patch.replay) and hasattr(base, trl.GENERATION):
+        _around_generation(trainer, patch)
+        news += ["the turns of a generation share its cache"] if news and has_tools else []
     if no_logprobs:
         return news
-    patch.swap(trainer, trl.LOGPROBS, Scorer(trainer, lambda error: patch.leave_stock(_PASSES, error)))
+    patch.swap(trainer, trl.LOGPROBS, Scorer(trainer, lambda error: patch.leave_stock(_PASSES, error), patch.replay))
     if refused_passes:
         return news
     news += "log-prob passes use DualKV and the fused head", how_layers_run(trainer)
+    news += (
+        ["they take the experts that the rollouts chose"] if patch.replay and describe(trainer.model).mixtures else []
+    )
 
     setting = why_rows_must_stay(trainer)
     reason = _changed(trainer, base, "training_step", trl.PREPARE_INPUTS, "compute_loss", trl.COMPUTE_LOSS)
@@ -202,8 +212,12 @@ def _patch_other(trainer: Any, patch: _Patch) -> list[str]:
     return ["model.generate runs on the engine"]
 
 
-def patch_trainer(trainer: Any, *, strict: bool) -> None:
+def patch_trainer(trainer: Any, *, strict: bool, replay_experts: bool) -> None:
+    if replay_experts and not trl.trainer_class(trainer):
+        raise ValueError("replay_experts is for a GRPO or RLOO trainer")
     if (patch := vars(trainer).get(_RECORD)) is not None:
+        if replay_experts != (patch.replay is not None):
+            raise ValueError("the trainer is patched with another replay_experts: unpatch() it first")
         if strict and patch.left_stock:
             raise UnsupportedError(next(iter(patch.left_stock.values())))
         if strict and trl.trainer_class(trainer):
@@ -212,7 +226,7 @@ def patch_trainer(trainer: Any, *, strict: bool) -> None:
         if patch.has_generate:
             _patch_generate(trainer, patch)
         return
-    patch, base = _Patch(strict), trl.trainer_class(trainer)
+    patch, base = _Patch(strict, replay=Replay() if replay_experts else None), trl.trainer_class(trainer)
     if reason := _why_not_at_all(trainer):
         patch.leave_stock("the rollouts and log-prob passes" if base else "the calls of model.generate", reason)
         news = []

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from grpokern._libraries import trl
+from grpokern._models.decoder import describe
 from grpokern._patch.trl_score import Scored, Scorer
 from grpokern._score.tree import sortable
 
@@ -43,6 +44,8 @@ def why_rows_must_stay(trainer: Any) -> str | None:
         return "top_entropy_quantile"
     if trl.has_entropy_bonus(trainer):
         return "the entropy bonus"
+    if getattr(trainer, "aux_loss_enabled", False) and describe(trainer.model).mixtures:
+        return "router_aux_loss_coef"
     return None
 
 

@@ -14,6 +14,7 @@ from grpokern._libraries import trl
 from grpokern._models.decoder import describe
 from grpokern._models.positions import for_lengths
 from grpokern._models.sharding import agreed
+from grpokern._patch.replay import Replay
 from grpokern._score.score import score
 from grpokern._score.tree import Ids
 
@@ -44,18 +45,18 @@ def _unpad(input_ids: Tensor, attention_mask: Tensor, width: int) -> tuple[list[
 class Scorer:
     """Takes the place of one trainer's `_get_per_token_logps_and_entropies`."""
 
-    def __init__(self, trainer: Any, fall_back: Callable[[UnsupportedError], None]) -> None:
+    def __init__(self, trainer: Any, fall_back: Callable[[UnsupportedError], None], replay: Replay | None) -> None:
         self.accelerator = trainer.accelerator
         self.temperature: float = trainer.temperature  # TRL's own head fixes it at construction too
         self.stock = getattr(trainer, trl.LOGPROBS)
         self.signature = inspect.signature(self.stock)
-        self.fall_back = fall_back
+        self.fall_back, self.replay = fall_back, replay
 
     def __call__(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(model, Scored):
             model = self._run(model, *args, **kwargs)
-        # TRL asks by the config alone, which for a dense model may be a mixture's. None of ours has a router.
-        if kwargs.get(_AUX_LOSS) and isinstance(model, Scored):
+        # TRL asks by the config alone, which for a dense model may be a mixture's.
+        if kwargs.get(_AUX_LOSS) and isinstance(model, Scored) and model.aux_loss is None:
             return model._replace(aux_loss=model.logprobs.new_zeros(()))
         return model
 
@@ -69,10 +70,11 @@ class Scorer:
                         raise UnsupportedError(f"the log-prob pass was given {name}, which is not supported")
                 prompts, completions = _unpad(call["input_ids"], call["attention_mask"], width)
                 lengths = [len(p) + max(len(c) - 1, 0) for p, c in zip(prompts, completions, strict=True)]
-                for_lengths(describe(model), max(lengths), min(lengths))
+                described = for_lengths(describe(model), max(lengths), min(lengths))
             step, entropy = call.get("batch_size") or len(prompts), bool(call.get("compute_entropy"))
+            aux_loss = bool(call.get(_AUX_LOSS) and described.mixtures)
             parts = [
-                self._score(model, prompts[at : at + step], completions[at : at + step], entropy)
+                self._score(model, prompts[at : at + step], completions[at : at + step], entropy, aux_loss)
                 for at in range(0, len(prompts), step)
             ]
         except UnsupportedError as error:
@@ -86,9 +88,20 @@ class Scorer:
             return torch.cat([pad(tensor, (0, width - tensor.shape[1])) for tensor in tensors])
 
         entropies = [part.entropy for part in parts if part.entropy is not None]
-        return Scored(joined([part.logprobs for part in parts]), joined(entropies) if entropy else None)
+        losses = [part.aux_loss for part in parts if part.aux_loss is not None]
+        logprobs, mean_loss = joined([part.logprobs for part in parts]), torch.stack(losses).mean() if losses else None
+        return Scored(logprobs, joined(entropies) if entropy else None, mean_loss)
 
-    def _score(self, model: Any, prompts: Any, completions: Any, entropy: bool) -> Scored:
+    def _score(self, model: Any, prompts: Any, completions: Any, entropy: bool, aux_loss: bool) -> Scored:
+        experts = self.replay.choices(model, prompts, completions) if self.replay else None
         with self.accelerator.autocast():
-            scores = score(model, prompts, completions, temperature=self.temperature, entropy=entropy)
-        return Scored(scores.logprobs, scores.entropy)
+            scores = score(
+                model,
+                prompts,
+                completions,
+                temperature=self.temperature,
+                entropy=entropy,
+                experts=experts,
+                aux_loss=aux_loss,
+            )
+        return Scored(scores.logprobs, scores.entropy, scores.aux_loss)

@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import NamedTuple
 
 from torch import Tensor
 
 from _grpokern import HELD_UPDATES, SUM_TILE
-from grpokern._models.weights import Attention, Delta, Projection, Weights
+from grpokern._models.quantised import Quantised
+from grpokern._models.weights import Attention, Delta, Experts, Projection, Weights
 
 _FP32 = 4
 
@@ -37,6 +39,7 @@ def step_costs(
     norms: int = 0,
     head_sums: bool = True,
     prompt_keys: tuple[int, int] | None = None,
+    touched: float = 0,
 ) -> dict[str, Cost]:
     """For `n` rows of each prompt that hold `own` keys of their own.
 
@@ -44,9 +47,10 @@ def step_costs(
     With `head_sums`, the head sums its tiles of logits, and a plain draw reads those sums and one tile.
     `prompt_keys` is how many the cache holds, where equal prompts are one, and how many the engine's plan reads for a
     KV head. With None, each prompt is held and read once.
+    `touched` is how many of a layer's experts a step reads, on average.
     """
     rows, size = len(prompt_lengths) * n, weights.dtype.itemsize
-    vocab, width = len(weights.head.matrices[0].weight), weights.embedding.shape[1]
+    vocab, width = len(weights.embedding), weights.embedding.shape[1]
     residual, hidden = rows * width * _FP32, rows * width * size
     shared = sum(length - 1 for length in prompt_lengths)  # a prompt's last token is each row's first own key
     held, read = prompt_keys or (shared, shared)
@@ -71,8 +75,12 @@ def step_costs(
             costs["attention"] += _attention(mixer, _within(keys, mixer.window, prompt_lengths, n, own), rows, size)
         # It reads and writes the residual, unless a norm follows.
         costs["o"] += _product(mixer.block.output, rows, size if mixer.block.after else 2 * _FP32)
-        costs["gate_up"] += _product(mlp.inputs, rows, size / 2)  # SwiGLU halves the output
-        costs["down"] += _product(mlp.output, rows, size if mlp.after else 2 * _FP32)
+        if mlp.inputs.matrices:
+            costs["gate_up"] += _product(mlp.inputs, rows, size / 2)  # SwiGLU halves the output
+            costs["down"] += _product(mlp.output, rows, size if mlp.after or layer.experts else 2 * _FP32)
+        if layer.experts:
+            costs["route"] += _product(layer.experts.router, rows, size)
+            costs["experts"] += _experts(layer.experts, rows, size, touched)
     sums = 2 * -(-vocab // SUM_TILE) * head_sums
     read = sums + SUM_TILE if head_sums else vocab
     costs["head"] = _product(weights.head, rows, _FP32) + Cost(extra=rows * sums * _FP32)
@@ -80,19 +88,35 @@ def step_costs(
     return dict(costs)
 
 
-def _bytes(*tensors: Tensor | None) -> int:
+def _bytes(*tensors: Tensor | Quantised | None) -> int:
     return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
 def _product(projection: Projection, rows: int, output_size: float) -> Cost:
     """The input is read once and the output written once; what blocks read again comes from L2."""
     matrices, lowering = projection.matrices, projection.lowering
-    size, inputs = matrices[0].weight.itemsize, matrices[0].weight.shape[1]
-    multiplied = _bytes(lowering, *(m.weight for m in matrices), *(m.adapter for m in matrices))
-    extra = inputs * size + sum(len(m.weight) for m in matrices) * output_size
+    size, inputs = getattr(matrices[0].weight, "itemsize", 2), matrices[0].weight.shape[1]
+    factors = [x for x in (lowering, *(m.weight for m in matrices), *(m.adapter for m in matrices)) if x is not None]
+    extra = inputs * size + sum(m.weight.shape[0] for m in matrices) * output_size
     if lowering is not None:
         extra += (inputs + 2 * len(lowering)) * size
-    return Cost(multiplied + _bytes(*(m.bias for m in matrices)), rows * extra, 2 * rows * multiplied / size)
+    return Cost(
+        _bytes(*factors, *(m.bias for m in matrices)), rows * extra, 2 * rows * sum(prod(x.shape) for x in factors)
+    )
+
+
+def _experts(experts: Experts, rows: int, size: int, touched: float) -> Cost:
+    one = _bytes(*experts.inputs, *experts.output) / experts.number
+    pairs, width = rows * experts.top_k, experts.output.weights.shape[1]
+    return Cost(
+        touched * one, pairs * (3 * width + 2 * experts.inner) * size + 2 * rows * width * _FP32, 2 * pairs * one / size
+    )
+
+
+def experts_touched(choices: Tensor) -> float:
+    """From a Rollout's `experts`, of rows that ran together to the same length."""
+    by_step = choices.permute(1, 2, 0, 3).flatten(2).sort().values
+    return 1 + (by_step.diff() != 0).sum(2).float().mean().item()
 
 
 def _delta(delta: Delta, rows: int, size: int) -> Cost:

@@ -13,7 +13,7 @@ import torch
 from grpokern._base.checks import ROWS_AT_ONCE
 from grpokern._models.decoder import describe
 from grpokern._models.weights import read_weights, survey_weights
-from grpokern._perf.costs import Cost, step_costs
+from grpokern._perf.costs import Cost, experts_touched, step_costs
 from grpokern._perf.device import Ceilings, energy_of, measure_ceilings, seconds_of
 from grpokern._perf.trace import Launch, busy_seconds, charges, replays, trace
 from grpokern._rollout import core
@@ -90,7 +90,8 @@ class DecodeProfiler:
         self._prompts = prompts[: ROWS_AT_ONCE[device.type] // self._n]
         sampling |= {"n": self._n, "max_new_tokens": new_tokens, "eos_token_id": [], "seed": 0, "progress": False}
         self._rollout = partial(generate, model, self._prompts, **sampling)
-        self._stats = self._rollout().stats  # it also warms up
+        first = self._rollout()  # it also warms up
+        self._stats, self._touched = first.stats, 0 if first.experts is None else experts_touched(first.experts)
         if self._stats.steps > new_tokens or self._stats.preemptions:
             raise MemoryError("the KV cache of this batch does not fit in memory at once: profile fewer prompts")
 
@@ -108,7 +109,7 @@ class DecodeProfiler:
         head_sums = device.type == "cuda" and all(kernel["name"] != "tile_sums" for kernel in traced.kernels["sample"])
         weights = read_weights(self._model, None)
         keys = sum(len(ids) - 1 for ids in set(map(tuple, self._prompts))), traced.prompt_keys
-        costs = step_costs(weights, lengths, self._n, own, traced.calls["norm"], head_sums, keys)
+        costs = step_costs(weights, lengths, self._n, own, traced.calls["norm"], head_sums, keys, self._touched)
         step = (self._whole - self._first) / (self._new_tokens - 1)
         if traced.busy_seconds is None:  # timestamps cost a CPU nothing, and are steadier than a difference
             step = traced.seconds

@@ -42,7 +42,7 @@ class Product:
     """One of the model's products on random rows, and what it should give."""
 
     def __init__(self, name: str, projection: Projection, kind: int, rows: int) -> None:
-        weights = [matrix.weight for matrix in projection.matrices]
+        weights = [matrix.weight for matrix in projection.matrices if isinstance(matrix.weight, torch.Tensor)]
         self.name, self.weights = name, (*weights, None, None)[:3]
         self.x = weights[0].new_empty(rows, weights[0].shape[1]).normal_()
         parts = [self.x.float() @ weight.float().T for weight in weights]
@@ -95,10 +95,10 @@ def random_weights(config: Any, dtype: torch.dtype, device: torch.device) -> tup
 def tune_rows(weights: Weights, layers: int, rows: int) -> Result:
     """The layers are timed with a short head, and the head after one layer, so that neither hides the other."""
     layer, short = next(layer for layer in weights.layers if not layer.recurrent), weights.embedding[:_SHORT_VOCABULARY]
-    body = [
-        Product("gate_up", layer.mlp.inputs, SWIGLU, rows),
-        Product("down", layer.mlp.output, CONCAT if layer.mlp.after else RESIDUAL, rows),
-    ]
+    body = []
+    if layer.mlp.inputs.matrices:
+        body.append(Product("gate_up", layer.mlp.inputs, SWIGLU, rows))
+        body.append(Product("down", layer.mlp.output, CONCAT if layer.mlp.after or layer.experts else RESIDUAL, rows))
     for recurrent, block in {layer.recurrent: layer.mixer.block for layer in weights.layers}.items():
         body.append(Product("delta in" if recurrent else "qkv", block.inputs, CONCAT, rows))
         body.append(Product("delta out" if recurrent else "o", block.output, CONCAT if block.after else RESIDUAL, rows))

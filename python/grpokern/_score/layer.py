@@ -10,13 +10,14 @@ from torch import Tensor
 
 import _grpokern
 from grpokern._base.device import queue_of
-from grpokern._libraries.torch import backward_keeps_graph, member, versions
-from grpokern._models.description import Attention, Delta, Description
+from grpokern._libraries.torch import backward_keeps_graph, versions
+from grpokern._models.description import Attention, Delta, Description, Experts
 from grpokern._models.positions import table_of
-from grpokern._models.trained import TrainedLayer
+from grpokern._models.trained import TrainedLayer, computes_in
 from grpokern._score.attention import Layouts, check_dtype
 from grpokern._score.delta import Levels
 from grpokern._score.delta.block import add_block, mix
+from grpokern._score.experts import Routing
 from grpokern._score.parameters import Parameters, empty_gradients, readable
 from grpokern._score.parking import Parking
 from grpokern.ops._dualkv import Layout, plan_for
@@ -61,6 +62,7 @@ class Batch(NamedTuple):
     layouts: Layouts
     levels: Levels | None
     positions: Tensor
+    routing: Routing
 
 
 class Pass:
@@ -77,16 +79,21 @@ class Pass:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def run(self, layer: TrainedLayer, index: int, hidden: Tensor, own_dtype: torch.dtype) -> Tensor:
         """Returns fp32. Like a rollout, it never rounds the residual. The model's own modules get it in `own_dtype`."""
-        mixer, mlp = layer.described.mixer, layer.described.mlp.block
+        mixer, mlp = layer.described.mixer, layer.described.mlp
         if isinstance(mixer, Delta):
             assert self._batch.levels
             hidden = add_block(
                 hidden, mixer.block, partial(mix, mixer, self._batch.levels), own_dtype, layer.checkpoints
             )
-        if layer.mlp is None:
-            return add_block(hidden, mlp, mlp.module, own_dtype, layer.checkpoints)
+        if block := layer.attention or layer.mlp:
+            hidden = self._run_in_c(layer, index, hidden, computes_in(block.output[0]))
+        if layer.mlp:
+            return hidden
+        inside = partial(self._batch.routing.mix, mlp) if isinstance(mlp, Experts) else mlp.block.module
+        return add_block(hidden, mlp.block, inside, own_dtype, layer.checkpoints)
 
-        kind, dtype = self.device.type, member((layer.attention or layer.mlp).output[0], "weight").dtype
+    def _run_in_c(self, layer: TrainedLayer, index: int, hidden: Tensor, dtype: torch.dtype) -> Tensor:
+        kind, mixer = self.device.type, layer.described.mixer
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else dtype
         check_dtype(self.device, dtype)
         parameters = Parameters(

@@ -24,6 +24,7 @@ class Packed:
     picks: Ids  # for each token of each row in turn, its place in `targets`
     row_lengths: Ids  # [rows]
     shortest: int  # inputs of a row
+    rows_through: Ids | None = None  # [T]: how many rows have each token
 
     def with_own_targets(self) -> "Packed":
         """Rows still share their packed tokens, but each has its own places in the head."""
@@ -64,7 +65,8 @@ def read_rows(name: str, rows: Any, vocab: int) -> list[Ids]:
     return checked
 
 
-def pack(prompts: list[Ids], completions: list[Ids]) -> Packed:
+def pack(prompts: list[Ids], completions: list[Ids], *, whole: bool = False) -> Packed:
+    """With `whole`, last tokens are inputs too, and the rows through each token are counted."""
     if len(prompts) != len(completions):
         raise ValueError(
             f"prompt_ids has {len(prompts)} rows and completion_ids has {len(completions)}: "
@@ -76,7 +78,7 @@ def pack(prompts: list[Ids], completions: list[Ids]) -> Packed:
         if not prompt.size:
             raise ValueError(f"prompt_ids[{row}] is empty: nothing would predict the completion's first token")
     rows = list(zip(prompts, completions, strict=True))
-    tree = Tree([sortable(prompt, completion[:-1]) for prompt, completion in rows])
+    tree = Tree([sortable(prompt, completion if whole else completion[:-1]) for prompt, completion in rows])
     if tree.size > MAX_PACKED:
         raise ValueError(f"the rows pack into {tree.size} tokens, past the limit of {MAX_PACKED}: score them in parts")
 
@@ -98,8 +100,16 @@ def pack(prompts: list[Ids], completions: list[Ids]) -> Packed:
         targets=targets[distinct],
         picks=picks,
         row_lengths=np.array([completion.size for completion in completions]),
-        shortest=min(prompt.size + max(completion.size - 1, 0) for prompt, completion in rows),
+        shortest=min(prompt.size + max(completion.size - (not whole), 0) for prompt, completion in rows),
+        rows_through=_rows_through(tree, [prompt.size + completion.size for prompt, completion in rows])
+        if whole
+        else None,
     )
+
+
+def _rows_through(tree: Tree, lengths: list[int]) -> Ids:
+    places = np.array([place for row, length in enumerate(lengths) for place in tree.places(row, 0, length)])
+    return np.bincount(_ranges(*places.T), minlength=tree.size)
 
 
 def _ranges(starts: Ids, sizes: Ids) -> Ids:

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from grpokern._libraries.bitsandbytes import is_linear_4bit
 from grpokern._libraries.torch import member
-from grpokern._models.description import Attention, Norm
+from grpokern._models.description import Attention, Norm, shape_of
+from grpokern._models.quantised import Quantised, read_quantised
 from grpokern._models.trained import Matrix, TrainedBlock, TrainedLayer
 
 _ALIGNMENT = 16  # bytes
@@ -31,10 +33,12 @@ class Parameters:
         self._dtypes = dtype, torch.float32
         self.heads: tuple[int, int, int] | None = None
         attention = self._attention(layer, layer.attention, rope) if layer.attention else None
-        assert layer.mlp
+        if layer.mlp is None:
+            self.description: tuple[object, ...] = index, attention, None, False, False
+            return
         # Frozen weights mean that memory is short. But a narrow model's product can't hide writing it again.
-        down = member(layer.mlp.output[0], "weight")
-        keeps_mixed = down.requires_grad or down.shape[0] < _NARROW
+        down = layer.mlp.output[0]
+        keeps_mixed = member(down, "weight").requires_grad or shape_of(down)[0] < _NARROW
         self.description = index, attention, self._block(layer.mlp), layer.gelu, keeps_mixed
 
     def _attention(
@@ -42,8 +46,8 @@ class Parameters:
     ) -> tuple[Any, ...]:
         described, block = layer.described.mixer, self._block(trained)
         assert isinstance(described, Attention)
-        q_width = member(trained.output[0], "weight").shape[1]
-        kv_width = (sum(self.tensors[place].shape[0] for place in self.siblings[0]) - (q_width << described.gated)) // 2
+        q_width = shape_of(trained.output[0])[1]
+        kv_width = (sum(shape_of(linear)[0] for linear, _ in trained.inputs) - (q_width << described.gated)) // 2
         self.heads = q_width // described.head_dim, kv_width // described.head_dim, described.head_dim
         norms = map(self._norm, layer.head_norms or (None, None))
         return block, *self.heads, described.scale, *norms, *rope, described.gated
@@ -60,7 +64,8 @@ class Parameters:
 
     def _block(self, block: TrainedBlock) -> tuple[Any, ...]:
         inputs = tuple(map(self._matrix, block.inputs))
-        self.siblings.append([weight for weight, _, _ in inputs])
+        if places := [weight for weight, _, _ in inputs if isinstance(weight, int)]:
+            self.siblings.append(places)
         return (
             self._norm(block.norm),
             inputs,
@@ -69,7 +74,7 @@ class Parameters:
             self._norm(block.after),
         )
 
-    def _matrix(self, matrix: Matrix) -> tuple[int, int, tuple[Any, ...]]:
+    def _matrix(self, matrix: Matrix) -> tuple[int | Quantised, int, tuple[Any, ...]]:
         linear, terms = matrix
         bias, adapters = member(linear, "bias"), []
         for a, b, scale, dropout in terms:
@@ -77,7 +82,8 @@ class Parameters:
             self.has_dropout |= dropout > 0
             if (added := member(b, "bias")) is not None:
                 bias = scale * added if bias is None else bias + scale * added
-        return self._place(member(linear, "weight")), self._place(bias), tuple(adapters)
+        weight = read_quantised(linear) if is_linear_4bit(linear) else self._place(member(linear, "weight"))
+        return weight, self._place(bias), tuple(adapters)
 
 
 def empty_gradients(

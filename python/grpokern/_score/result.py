@@ -19,3 +19,4 @@ class Scores:
     top_logprobs: Tensor | None = None
     candidate_logprobs: Tensor | None = None
     tokens: int = 0  # in the packed batch, where a prefix that rows share counts once
+    aux_loss: Tensor | None = None  # the router's, one number

@@ -36,6 +36,8 @@ def route(model: nn.Module, described: Description, batch: Batch, shadow: Shadow
     # missed the layout fails, where it would otherwise let completions see each other.
     mask = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=device)
     keywords: dict[str, Any] = {"attention_mask": mask, "grpokern_layouts": batch.layouts}
+    if described.mixtures:  # its config may ask for the auxiliary loss, which would read that mask
+        keywords["output_router_logits"] = False
     _ready_modules([described.frame.final_norm.module])
     choices = trained_layers(model, described, device, torch.is_autocast_enabled(device.type))
     layers = _Layers(described, choices, shadow)
@@ -71,7 +73,7 @@ class _Layers:
         """Up to the next that the pass runs, if there is one."""
         for index, (outer, layer) in self._left:
             if isinstance(layer, TrainedLayer):
-                if layer.attention is None:
+                if layer.attention is None or layer.mlp is None:
                     _ready_modules([outer])
                 _take_over(outer, layer.described.module, partial(self._run, layer, index), self._shadow)
                 return True

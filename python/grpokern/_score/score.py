@@ -19,6 +19,7 @@ from grpokern._models.positions import for_lengths
 from grpokern._models.sharding import is_sharded
 from grpokern._score.candidates import read_candidates
 from grpokern._score.delta import Levels
+from grpokern._score.experts import Choices, Routing
 from grpokern._score.head import Others
 from grpokern._score.layer import Batch
 from grpokern._score.packing import pack, read_rows
@@ -62,6 +63,8 @@ def score(
     entropy: bool = False,
     top_k: int = 0,
     candidates: Tensor | NDArray[np.integer[Any]] | Sequence[Sequence[Sequence[int]]] | None = None,
+    experts: Choices | None = None,
+    aux_loss: bool = False,
 ) -> Scores:
     """The log-prob of each completion token under softmax(logits / temperature), with gradients.
 
@@ -71,6 +74,9 @@ def score(
     the entropy of the distribution that each token was drawn from. From the same distribution, `top_k`
     gives the likeliest ids with their log-probs, and `candidates`, ids `[rows, longest completion, k]`,
     gives the log-probs of those ids.
+
+    For a mixture of experts, `experts` takes a rollout's choices, which are then made again, and `aux_loss` gives the
+    router's load-balancing loss over all tokens of these rows.
     """
     temperature = number("temperature", temperature, 1e-30, 1e30)  # its inverse fits in fp32
     if torch.is_grad_enabled():
@@ -80,7 +86,8 @@ def score(
     if isinstance(model, nn.DataParallel):
         raise UnsupportedError("model: DataParallel cannot split a packed row. Use DistributedDataParallel")
     top_k = integer("top_k", top_k, 0, vocab)
-    packed = pack(read_rows("prompt_ids", prompt_ids, vocab), read_rows("completion_ids", completion_ids, vocab))
+    rows = read_rows("prompt_ids", prompt_ids, vocab), read_rows("completion_ids", completion_ids, vocab)
+    packed = pack(*rows, whole=aux_loss)
     described = for_lengths(described, int(packed.positions.max()) + 1, packed.shortest)
     check_model(described)
     check_device(decoder.device, "it")
@@ -98,9 +105,9 @@ def score(
     windows = {attention.window for attention in described.attentions}
     layouts = {window: Layout(packed.lengths, packed.parents, window=window) for window in windows}
     levels = Levels(packed.lengths, packed.parents, decoder.device) if described.deltas else None
-    sharded = is_sharded(model)
+    sharded, routing = is_sharded(model), Routing(described, packed, experts, decoder.device)
     with shadows() as shadow, scoring_head(described, targets, others, temperature, entropy, shadow) as answers:
-        keywords = route(model, described, Batch(layouts, levels, positions), shadow)
+        keywords = route(model, described, Batch(layouts, levels, positions, routing), shadow)
         results = model(
             input_ids=tokens[None],
             position_ids=positions[None],
@@ -124,4 +131,5 @@ def score(
         top_logprobs=by_row(results[first : first + top_k].T) if top_k else None,
         candidate_logprobs=None if candidates is None else by_row(results[first + top_k :].T),
         tokens=len(packed.tokens),
+        aux_loss=routing.finish(),
     )

@@ -37,6 +37,8 @@ class Batch:
     # Of episodes only.
     turns: list[list[range]] | None = None  # the places in a row's `completion_ids` that the model wrote
     chats: list[Chat] | None = None  # with the prompt
+    # Of a mixture of experts only: each row's choices, as `score` takes them.
+    experts: list[Tensor] | None = None
 
     @property
     def mask(self) -> Tensor:
@@ -90,11 +92,13 @@ class Batch:
 
 
 def _lists_of(batches: Sequence[Batch]) -> tuple[str, ...]:
-    return _ROW_LISTS + (_EPISODE_LISTS if any(batch.turns is not None for batch in batches) else ())
+    episodes = _EPISODE_LISTS if any(batch.turns is not None for batch in batches) else ()
+    return _ROW_LISTS + episodes + (("experts",) if all(batch.experts is not None for batch in batches) else ())
 
 
 def rewarded(rollout: Rollout, grades: Grades, n: int, reward_truncated: bool) -> Batch:
     lists = {name: getattr(rollout, name) for name in ("prompt_ids", "completion_ids", "truncated")}
+    lists["experts"] = None if (experts := getattr(rollout, "experts", None)) is None else list(experts)
     return graded(grades, n, reward_truncated, logprobs=rollout.logprobs.cpu(), texts=rollout.texts or [], **lists)
 
 

@@ -81,6 +81,7 @@ class Config:
     kl_coef: float = _setting(0.0, "weight of a KL penalty towards the starting model", least=0)
     lora_rank: int = _setting(0, "train LoRA adapters of this rank; 0 trains the whole model", least=0)
     lora_alpha: float = _setting(32.0, "the adapters are scaled by lora_alpha / lora_rank", least=1e-6)
+    load_in_4bit: bool = _setting(False, "keep the frozen weights in NF4, with bitsandbytes; needs lora_rank")
     gradient_checkpointing: bool = _setting(False, "compute each layer again in the backward pass, to save memory")
     offload_checkpoints: bool = _setting(False, "gradient_checkpointing, with the layers' inputs in host memory")
     micro_batch_tokens: int = _setting(0, "tokens in a forward pass; 0 fits them to the GPU's free memory", least=0)
@@ -114,6 +115,8 @@ class Config:
             raise ValueError(
                 f"mini_batches is {self.mini_batches}, which does not divide prompts_per_step = {self.prompts_per_step}"
             )
+        if self.load_in_4bit and not self.lora_rank:
+            raise ValueError("load_in_4bit needs a lora_rank, since quantised weights can't be trained")
         if self.eval_temperature == 0 and self.eval_samples > 1:
             raise ValueError("eval_samples must be 1 at eval_temperature 0, where all would be the same")
         if self.prompts_per_step * self.group_size > MAX_ROWS:

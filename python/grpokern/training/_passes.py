@@ -47,6 +47,7 @@ class Pass:
     completion_ids: list[list[int]]
     # Picks them from a tensor `[the batch's rows, tokens or 1]` on the model's device, cut to their longest.
     index: tuple[Tensor, slice]
+    experts: list[Tensor] | None = None  # the choices that sampled them, for `score`
 
 
 OnePass = Callable[[Pass], Mapping[str, Tensor] | None]
@@ -96,7 +97,8 @@ class Passes:
     def _one(self, rows: list[int], batch: Batch, one_pass: OnePass) -> Sums:
         prompts, completions = [batch.prompt_ids[row] for row in rows], [batch.completion_ids[row] for row in rows]
         index = upload(torch.tensor(rows), self._model.device), slice(max(map(len, completions)))
-        sums = one_pass(Pass(prompt_ids=prompts, completion_ids=completions, index=index))
+        experts = batch.experts and [batch.experts[row] for row in rows]
+        sums = one_pass(Pass(prompt_ids=prompts, completion_ids=completions, index=index, experts=experts))
         return (list(sums), torch.stack([value.detach() for value in sums.values()])) if sums else ([], torch.empty(0))
 
     def _budget(self, tree: "RowTree | PaddedRows") -> int:

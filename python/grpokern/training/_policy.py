@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from grpokern._libraries.bitsandbytes import is_linear_4bit
 from grpokern._models.decoder import find_decoder
 from grpokern._models.description import is_multimodal
 from grpokern._models.loading import load_model
@@ -29,7 +30,11 @@ def load_policy(config: Config, device: torch.device) -> Any:
         raise ValueError("lora_rank needs PEFT: pip install peft")
     frozen_on_gpu = config.lora_rank and device.type == "cuda"  # which computes in bf16 anyway
     model = load_model(
-        config.model, dtype=torch.bfloat16 if frozen_on_gpu else torch.float32, device=device, whole=True
+        config.model,
+        dtype=torch.bfloat16 if frozen_on_gpu else torch.float32,
+        device=device,
+        whole=True,
+        in_4bit=config.load_in_4bit,
     )
     if hasattr(model, "peft_config"):
         raise ValueError(f"model {config.model} is an adapter: merge it first, or use the model folder of its run")
@@ -40,6 +45,8 @@ def make_trainable(model: Any, config: Config) -> tuple[Any, Reference | None]:
     # Evaluation mode turns dropout off, so that the policy which is trained is the one which was sampled.
     if not (fallen := has_fallen_back(model.eval())):
         find_decoder(model)
+    if getattr(model, "is_quantized", False) and not config.lora_rank:
+        raise ValueError(f"model {config.model} is quantised, so it needs a lora_rank")
     # Text gives a vision tower no gradient, but ranks would fill in zeros, and weight decay would then shrink it.
     for parameter in set(model.parameters()) - set(_language_parts(model).parameters()):
         parameter.requires_grad_(False)
@@ -75,7 +82,9 @@ def _lora_targets(model: Any) -> dict[str, nn.Module]:
 def _is_linear(module: nn.Module) -> bool:
     """Some routers and grouped layers subclass Linear, and compute something else."""
     kind = type(module)
-    return kind.forward in (nn.Linear.forward, Conv1D.forward) or kind.__name__ == "FalconLinear"
+    return (
+        kind.forward in (nn.Linear.forward, Conv1D.forward) or kind.__name__ == "FalconLinear" or is_linear_4bit(module)
+    )
 
 
 def _with_lora(model: Any, config: Config) -> Any:

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from grpokern._libraries.peft import beneath_adapters
 from grpokern._libraries.torch import member
 from grpokern._libraries.torch import optional_member as part
-from grpokern._models.description import MLP, Attention, Block, Family, Frame, Layer, Linear, Norm
+from grpokern._models.description import MLP, Attention, Block, Experts, Family, Frame, Layer, Linear, Norm
 
 NormReader = Callable[[Any, str], Norm]
 
@@ -43,11 +44,29 @@ def attention(
     )
 
 
-def mlp(layer: Any, *, residual_scale: float = 1.0, norm: NormReader = norm) -> MLP:
-    module = part(layer, "mlp")
+def mlp(layer: Any, *, residual_scale: float = 1.0, norm: NormReader = norm, module: Any = None) -> MLP:
+    module = part(layer, "mlp") if module is None else module
     gate, up, down = [Linear(part(module, name)) for name in ("gate_proj", "up_proj", "down_proj")]
     block = Block(module, norm(layer, "post_attention_layernorm"), (gate, up), down, residual_scale)
     return MLP(block, part(module, "act_fn"))
+
+
+def experts(
+    layer: Any, name: str = "mlp", router: str = "gate", *, residual_scale: float = 1.0, norm: NormReader = norm
+) -> Experts:
+    module = member(layer, name)
+    block = Block(module, norm(layer, "post_attention_layernorm"), (), Linear(None), residual_scale)
+    chooser, stacked = member(module, router), member(module, "experts")
+    inner = beneath_adapters(chooser)
+    return Experts(
+        block=block,
+        activation=beneath_adapters(stacked).act_fn,
+        router=chooser,
+        stacked=stacked,
+        matrices=("gate_up_proj", "down_proj"),
+        top_k=inner.top_k,
+        normalises=getattr(inner, "norm_topk_prob", True),
+    )
 
 
 def layer(module: Any) -> Layer:

@@ -6,7 +6,7 @@ from typing import Any
 from _grpokern import UnsupportedError
 from grpokern._libraries.torch import member
 from grpokern._libraries.torch import optional_member as part
-from grpokern._models.description import Block, Delta, Family, Layer, Linear
+from grpokern._models.description import Attention, Block, Delta, Family, Layer, Linear
 from grpokern._models.families import llama
 from grpokern._models.families.llama import norm_from_one as norm
 
@@ -30,12 +30,14 @@ def _delta(layer: Any) -> Delta:
     )
 
 
+def mixer(layer: Any) -> Attention | Delta:
+    if layer.block_type == "linear_attention":
+        return _delta(layer)
+    return llama.attention(layer, normed=True, norm=norm)._replace(gated=True)
+
+
 def layer(module: Any) -> Layer:
-    if module.block_type == "linear_attention":
-        return Layer(module, _delta(module), llama.mlp(module, norm=norm))
-    return Layer(
-        module, llama.attention(module, normed=True, norm=norm)._replace(gated=True), llama.mlp(module, norm=norm)
-    )
+    return Layer(module, mixer(module), llama.mlp(module, norm=norm))
 
 
 _RENAMED = {"Model": "Qwen3_5TextModel", "RotaryEmbedding": "Qwen3_5TextRotaryEmbedding"}

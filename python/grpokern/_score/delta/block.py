@@ -25,7 +25,7 @@ def add_block(
         if checkpoints and torch.is_grad_enabled()
         else branch(residual)
     )
-    return residual.float() + out
+    return residual.float().add(out, alpha=block.residual_scale)
 
 
 def mix(delta: Delta, levels: Levels, x: Tensor) -> Tensor:

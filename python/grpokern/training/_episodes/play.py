@@ -32,6 +32,7 @@ class Episode:
     ids: list[int] = field(default_factory=list)
     turns: list[range] = field(default_factory=list)  # the model's places in `ids`
     logprobs: list[Tensor] = field(default_factory=list)  # of each turn
+    experts: list[Tensor] = field(default_factory=list)  # likewise, if the model has any
     truncated: bool = False
     reward: Any = None  # the environment's own
 
@@ -106,6 +107,7 @@ class Player:
             episode.turns.append(range(len(episode.ids), len(episode.ids) + len(ids)))
             episode.ids += ids
             episode.logprobs.append(out.logprobs[0])
+            episode.experts += [] if out.experts is None else [out.experts[0]]
             episode.messages.append(message)
             if out.truncated[0] and len(episode.ids) == room:
                 return False

@@ -53,10 +53,10 @@ def _why_refused(model: Any, longest: int, shortest: int, trained: bool) -> str 
     """On rows of these lengths. It runs a few tokens, since only the back end knows the sizes that it takes."""
     try:
         for_lengths(describe(model), longest, shortest)
-        engine_generate(model, [[0]], max_new_tokens=2, eos_token_id=[], seed=0, progress=False)
+        out = engine_generate(model, [[0]], max_new_tokens=2, eos_token_id=[], seed=0, progress=False)
         if trained:
             with torch.no_grad(), autocast(model):
-                engine_score(model, [[0]], [[0, 0]])
+                engine_score(model, [[0]], [[0, 0]], experts=out.experts)
     except UnsupportedError as error:
         return str(error).removeprefix("model: ")
     return None

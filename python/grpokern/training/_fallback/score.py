@@ -31,7 +31,7 @@ def stock_score(
     entropy: bool = False,
     **others: Any,
 ) -> Scores:
-    for name in others:
+    for name in (name for name, value in others.items() if name != "experts" or value is not None):
         raise UnsupportedError(f"{name} is not an option of score for a model that the engine refuses")
     temperature = number("temperature", temperature, 1e-30, 1e30)
     if torch.is_grad_enabled():

@@ -122,7 +122,8 @@ class Run:
             if saving or due:
                 ranks.on_first(self._plot)
         self._bar.close()
-        ranks.say(f"Saved the model in {self.folder / 'model'}")
+        saved = "model" if (self.folder / "model").exists() else "adapter"
+        ranks.say(f"Saved the {saved} in {self.folder / saved}")
 
     def log(self, step: int, metrics: Mapping[str, float], batch: Batch) -> None:
         """Writes a step's line: `metrics`, and the batch's mean reward, length and reward metrics. Also its samples.
@@ -251,7 +252,8 @@ class Run:
         self._keep(step)
         if self._config.lora_rank:
             export(self.folder / "adapter", model, tokenizer)
-            if step != self._config.steps:
+            # Rounding to 4 bits again would lose most of what the adapters add.
+            if step != self._config.steps or getattr(model, "is_quantized", False):
                 return
             model = merged(self._config, state["model"])
         export(self.folder / "model", model, tokenizer)

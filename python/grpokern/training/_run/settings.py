@@ -16,7 +16,7 @@ from grpokern.training._fields import as_json, json_settings, settings_of
 _FORMAT = 3
 _SINCE_3 = {"warmup_steps", "lr_schedule", "weight_decay", "max_grad_norm", "clip_low", "clip_high", "mini_batches"}
 _SINCE_3 |= {"dynamic_sampling", "max_sampling_rounds", "top_p", "stop", "chat_template_kwargs"}
-_SINCE_3 |= {"environment", "tools", "max_turns", "max_turn_tokens"}
+_SINCE_3 |= {"environment", "tools", "max_turns", "max_turn_tokens", "load_in_4bit"}
 # These change how far or how fast a run goes or what it reports, and not what a step computes.
 _MAY_CHANGE = {"out", "resume", "steps", "save_every", "micro_batch_tokens", "compile", "device", "keep_models"}
 _MAY_CHANGE |= {"gradient_checkpointing", "eval_every", "eval_samples", "eval_temperature", "log_samples", "report_to"}

@@ -1,0 +1,26 @@
+"""bitsandbytes' 4-bit layers, read without importing it."""
+
+from typing import Any
+
+from grpokern._libraries.torch import defined_in
+
+_SOURCE = "bitsandbytes.nn.modules"
+
+
+def is_linear_4bit(module: Any) -> bool:
+    kind = type(module)
+    return kind.__module__ == _SOURCE and kind.__name__ in ("Linear4bit", "LinearNF4", "LinearFP4")
+
+
+def is_stock_4bit(module: Any) -> bool:
+    return defined_in(type(module).forward) == _SOURCE
+
+
+def state_of(module: Any) -> Any:
+    """None until the layer has been moved to a device, which is when it is quantised."""
+    return getattr(module.weight, "quant_state", None) or module.quant_state
+
+
+def is_repacked(state: Any) -> bool:
+    """On a processor with AVX-512 BF16, its own forward lays the codes out in another order."""
+    return bool(getattr(state, "packing_format_for_cpu", False))
