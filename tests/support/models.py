@@ -86,6 +86,9 @@ def tiny_model(family, target=None, **config):
             "global_head_dim": 2 * settings["head_dim"],
             "vocab_size_per_layer_input": settings["vocab_size"],
         } | settings
+    # In 16 bits a close choice goes either way, which swamps all else. test_experts.py compares on fixed choices.
+    if target is not None and target.dtype != torch.float32 and "num_experts_per_tok" in traits.keys() - config:
+        settings["num_experts_per_tok"] = settings.get("num_experts") or settings["num_local_experts"]
     if "mamba_n_heads" in settings:  # a hybrid's layers are Mamba's unless they are named
         settings.setdefault("layer_types", ["attention"] * settings["num_hidden_layers"])
     with torch.random.fork_rng(devices=[]):

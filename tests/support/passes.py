@@ -8,8 +8,10 @@ import _grpokern
 
 
 def layers_on_the_pass(model):
-    """Gemma 4's run on their own modules."""
+    """Gemma 4's run on their own modules, as does a recurrent layer with experts."""
     config = model.config.get_text_config()
+    if config.model_type == "qwen3_5_moe_text":
+        return config.layer_types.count("full_attention")
     return 0 if config.model_type == "gemma4_text" else config.num_hidden_layers
 
 
