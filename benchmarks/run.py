@@ -25,7 +25,7 @@ HERE = Path(__file__).parent
 TABLES = [
     *["rollout", "rollout_options", "ragged", "decode_attention", "sampler", "train_step", "scaling"],
     *["update", "update_rates", "training_attention", "trl_step", "logprob_gap", "learning", "rollout_cpu"],
-    *["train_memory", "scaling_host", "turns", "shared_prefix", "gsm8k"],
+    *["train_memory", "scaling_host", "turns", "shared_prefix", "families", "gsm8k"],
 ]
 KEPT_LINES = 30  # of a table's other output, where it failed or has no rows
 DEVICE = "import torch; print(torch.cuda.get_device_name() if torch.cuda.is_available() else 'CPU')"

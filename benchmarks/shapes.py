@@ -23,7 +23,31 @@ SHAPES = {
     "qwen3-1.7b": ("qwen3", 2048, 6144, 28, 16, 8, 128, True),
     "qwen3-4b": ("qwen3", 2560, 9728, 36, 32, 8, 128, True),
     "qwen3-8b": ("qwen3", 4096, 12288, 36, 32, 8, 128, False),
+    "qwen3.5-0.8b": ("qwen3_5_text", 1024, 3584, 24, 8, 2, 256, True),
+    "qwen3.5-4b": ("qwen3_5_text", 2560, 9216, 32, 16, 4, 256, True),
+    "gemma3-1b": ("gemma3_text", 1152, 6912, 26, 4, 1, 256, True),
+    "gemma4-e2b": ("gemma4_text", 1536, 6144, 35, 8, 1, 256, True),
+    "qwen3-30b-a3b": ("qwen3_moe", 2048, 6144, 48, 32, 4, 128, False),
     "tiny": ("qwen2", 128, 128, 1, 2, 1, 64, True),
+}
+_OTHER_SETTINGS: dict[str, dict[str, Any]] = {
+    "qwen3.5-0.8b": {"vocab_size": 248320, "linear_num_value_heads": 16},
+    "qwen3.5-4b": {"vocab_size": 248320, "linear_num_value_heads": 32},
+    "gemma3-1b": {"vocab_size": 262144, "sliding_window": 512},
+    "gemma4-e2b": {
+        "vocab_size": 262144,
+        "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+        "num_kv_shared_layers": 20,
+        "use_double_wide_mlp": True,
+        "final_logit_softcapping": 30.0,
+    },
+    "qwen3-30b-a3b": {
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+    },
+    "tiny": {"vocab_size": 2048},
 }
 
 
@@ -52,7 +76,7 @@ WORKLOADS = {
 def config_of(name: str, **changes: Any) -> Any:
     family, hidden, mlp, layers, heads, kv_heads, head_dim, tied = SHAPES[name]
     settings = {
-        "vocab_size": 2048 if name == "tiny" else 151936,
+        "vocab_size": 151936,
         "hidden_size": hidden,
         "intermediate_size": mlp,
         "num_hidden_layers": layers,
@@ -62,7 +86,7 @@ def config_of(name: str, **changes: Any) -> Any:
         "tie_word_embeddings": tied,
         "max_position_embeddings": 32768,
     }
-    return AutoConfig.for_model(family, **settings | changes)
+    return AutoConfig.for_model(family, **settings | _OTHER_SETTINGS.get(name, {}) | changes)
 
 
 def build(name: str, **changes: Any) -> Any:
@@ -70,6 +94,21 @@ def build(name: str, **changes: Any) -> Any:
     with DEVICE:
         dtype = torch.bfloat16 if GPU else torch.float32
         return AutoModelForCausalLM.from_config(config_of(name, **changes), dtype=dtype).eval()
+
+
+def in_4bit(model: Any) -> Any:
+    """As `load_in_4bit` would leave it: NF4 with nested scales, in every layer's matrices."""
+    from bitsandbytes.nn import Linear4bit, Params4bit
+
+    for parent in list(model.model.layers.modules()):
+        for name, dense in list(parent.named_children()):
+            if type(dense) is torch.nn.Linear:
+                linear = Linear4bit(dense.in_features, dense.out_features, False, model.dtype, device="meta")  # type: ignore[no-untyped-call]
+                linear.weight = Params4bit(dense.weight.data, quant_type="nf4", module=linear).to(DEVICE)
+                linear.bias, dense.weight.data = dense.bias, torch.empty(0)
+                setattr(parent, name, linear)
+    model.is_loaded_in_4bit = True
+    return model
 
 
 def lora_config() -> Any:
@@ -85,7 +124,8 @@ def rollout_of(model: Any, work: Workload) -> partial[grpokern.Rollout]:
     return partial(grpokern.generate, model, prompts, **options, progress=False)
 
 
-def step_cost(model: Any, work: Workload) -> Cost:
+def step_cost(model: Any, work: Workload, touched: float = 0) -> Cost:
     """Of the mean decode step."""
     lengths, own = [work.prompt_length] * work.prompts, (work.new_tokens + 1) / 2
-    return sum(step_costs(read_weights(describe(model), None), lengths, work.samples, own).values(), Cost())
+    costs = step_costs(read_weights(describe(model), None), lengths, work.samples, own, touched=touched)
+    return sum(costs.values(), Cost())

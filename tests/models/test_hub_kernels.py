@@ -22,9 +22,10 @@ from test_score import assert_matches_stock, ragged
 pytestmark = pytest.mark.usefixtures("on_a_gpu")
 KINDS = {"RMSNorm", "SiLU", "rotary_pos_emb"}
 OTHER_KINDS = {"gemma3_text": {"GeluTanh", "rotary_pos_emb"}, "phi3": {"RMSNorm", "SiLU"}}
-OTHER_KINDS["gemma4_text"] = {"GeluTanh"}
+OTHER_KINDS |= {"gemma4_text": {"GeluTanh"}, "granitemoe": KINDS - {"SiLU"}}
 OTHER_KINDS["qwen3_5_text"] = {"SiLU", "RMSNormGated", "causal_conv1d_fn", "causal_conv1d_update"}
 OTHER_KINDS["qwen3_5_text"] |= {"chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"}
+OTHER_KINDS["qwen3_5_moe_text"] = OTHER_KINDS["qwen3_5_text"]
 NO_BACKWARD = {"SiLU", "GeluTanh", "fused_recurrent_gated_delta_rule"}
 
 

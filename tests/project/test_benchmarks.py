@@ -115,6 +115,18 @@ def test_the_shared_prefix_has_its_length_and_is_scored_once(script, monkeypatch
     assert len(packed) == 2 and all(200 + 5 < tokens <= 200 + 3 * (5 + 2 * 3) for tokens in packed)
 
 
+@pytest.mark.filterwarnings("error:grpokern")
+def test_a_4bit_row_has_a_lower_floor_than_its_dense_twin_and_trains(script, monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    pytest.importorskip("peft")
+    module = script("families")
+    monkeypatch.setattr(module, "measure_ceilings", lambda *_: {"bytes_per_second": 1e9})
+    monkeypatch.setitem(module.ROWS, "dense", module.ROWS["tiny"]._replace(four_bits=False))
+    dense, _, quantised, step = rows_of(module, monkeypatch, "--models dense tiny --train")
+    assert quantised["floor"] < dense["floor"]
+    assert 0 < step["rollout"] + step["update"] < step["step"]
+
+
 def test_the_ragged_model_draws_its_lengths_and_counts_down(script):
     model = script("shapes").build("tiny", tie_word_embeddings=False)
     start = script("ragged").rig(model, cap=128)
