@@ -22,11 +22,12 @@ from test_score import assert_matches_stock, ragged
 pytestmark = pytest.mark.usefixtures("on_a_gpu")
 KINDS = {"RMSNorm", "SiLU", "rotary_pos_emb"}
 OTHER_KINDS = {"gemma3_text": {"GeluTanh", "rotary_pos_emb"}, "phi3": {"RMSNorm", "SiLU"}}
-OTHER_KINDS |= {"gemma4_text": {"GeluTanh"}, "granitemoe": KINDS - {"SiLU"}}
+OTHER_KINDS["gemma4_text"] = {"GeluTanh"}
 OTHER_KINDS["qwen3_5_text"] = {"SiLU", "RMSNormGated", "causal_conv1d_fn", "causal_conv1d_update"}
 OTHER_KINDS["qwen3_5_text"] |= {"chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"}
 OTHER_KINDS["qwen3_5_moe_text"] = OTHER_KINDS["qwen3_5_text"]
 NO_BACKWARD = {"SiLU", "GeluTanh", "fused_recurrent_gated_delta_rule"}
+OWN_MLPS = {"gemma4_text", "granitemoe", "qwen3_5_moe_text"}  # a module that runs with gradients loses such a kernel
 
 
 @pytest.fixture
@@ -52,7 +53,7 @@ def test_rollouts_and_scores_in_either_mode(load, family):
         with layer_calls() as calls:
             assert_matches_stock(model, ragged(), stock_model=plain)
         assert calls["backward"] == layers_on_the_pass(model)
-        assert kernelized(model) == kinds - {"fused_recurrent_gated_delta_rule"}  # its module runs, with gradients
+        assert kernelized(model) == kinds - (NO_BACKWARD if family in OWN_MLPS else {"fused_recurrent_gated_delta_rule"})
 
 
 def test_a_kernel_with_no_backward_does_not_cut_the_gradient_of_hfs_layers(load):
