@@ -9,7 +9,8 @@ A run's fp32 weights start as copies of bf16 ones. Training then fills their low
 
 import argparse
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,11 +40,12 @@ def forward(model: Any, sequences: Tensor, length: int) -> Tensor:
     return logprobs_of(model(sequences[:, :-1], use_cache=False, logits_to_keep=length).logits.unbind(1), sequences)
 
 
-def ours(model: Any, prompts: Tensor, n: int, length: int) -> Sampled:
+def ours(model: Any, prompts: Tensor, n: int, length: int, *, replay: bool = False) -> Sampled:
     options: dict[str, Any] = {"eos_token_id": [], "dtype": torch.bfloat16, "progress": False}
     out = grpokern.generate(model, prompts.tolist(), n=n, max_new_tokens=length, **options)
     sequences = torch.cat([torch.tensor(out.prompt_ids), torch.tensor(out.completion_ids)], 1).to(model.device)
-    return Sampled(sequences, out.logprobs, grpokern.score(model, out.prompt_ids, out.completion_ids).logprobs)
+    scores = grpokern.score(model, out.prompt_ids, out.completion_ids, experts=out.experts if replay else None)
+    return Sampled(sequences, out.logprobs, scores.logprobs)
 
 
 def stock(model: Any, prompts: Tensor, n: int, length: int) -> Sampled:
@@ -73,7 +75,7 @@ def policies(model: Any, precise: Any) -> Iterator[tuple[str, Any]]:
     yield "fp32 with all bits in use", precise
 
 
-WAYS = {"ours": ours, "stock": stock}
+WAYS: dict[str, Callable[..., Sampled]] = {"ours": ours, "stock": stock, "replayed": partial(ours, replay=True)}
 
 
 @torch.no_grad()
@@ -87,7 +89,8 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=8)
     parser.add_argument("--prompt-length", type=int, default=128)
     parser.add_argument("--new-tokens", type=int, default=128)
-    parser.add_argument("--ways", nargs="+", choices=[*WAYS, "compiled"], default=list(WAYS), help="compiled is ours")
+    meaning = "replayed is ours with the rollout's experts, and compiled is ours"
+    parser.add_argument("--ways", nargs="+", choices=[*WAYS, "compiled"], default=["ours", "stock"], help=meaning)
     args = parser.parse_args()
     ways = dict.fromkeys("ours" if name == "compiled" else name for name in args.ways)
 

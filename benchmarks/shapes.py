@@ -1,6 +1,7 @@
 """Public model shapes with random weights, so that timings need no download, and the workloads on them."""
 
 from functools import partial
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -98,13 +99,12 @@ def build(name: str, **changes: Any) -> Any:
 
 def in_4bit(model: Any) -> Any:
     """As `load_in_4bit` would leave it: NF4 with nested scales, in every layer's matrices."""
-    from bitsandbytes.nn import Linear4bit, Params4bit
-
+    bnb = import_module("bitsandbytes.nn")
     for parent in list(model.model.layers.modules()):
         for name, dense in list(parent.named_children()):
             if type(dense) is torch.nn.Linear:
-                linear = Linear4bit(dense.in_features, dense.out_features, False, model.dtype, device="meta")  # type: ignore[no-untyped-call]
-                linear.weight = Params4bit(dense.weight.data, quant_type="nf4", module=linear).to(DEVICE)
+                linear = bnb.Linear4bit(dense.in_features, dense.out_features, False, model.dtype, device="meta")
+                linear.weight = bnb.Params4bit(dense.weight.data, quant_type="nf4", module=linear).to(DEVICE)
                 linear.bias, dense.weight.data = dense.bias, torch.empty(0)
                 setattr(parent, name, linear)
     model.is_loaded_in_4bit = True

@@ -5,10 +5,11 @@ import os
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import grpokern
 from models import assert_follows
+from test_pass import with_lora
 from test_score import assert_matches_stock
 
 MODELS = os.environ.get("GRPOKERN_TEST_MODELS", "HuggingFaceTB/SmolLM2-135M-Instruct").split(",")
@@ -40,4 +41,15 @@ def test_score_and_its_gradients_match_hf(name):
     for weight in model.model.layers[0].parameters():  # whose gradients pass through all the others
         weight.requires_grad_(True)
     out = grpokern.generate(model, "The capital of France is", n=2, max_new_tokens=6, seed=0)
+    assert_matches_stock(model, (out.prompt_ids, out.completion_ids))
+
+
+def test_4bit_logprobs_and_gradients_match_hf(name):
+    pytest.importorskip("bitsandbytes")
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    options = {"dtype": torch.float32, "quantization_config": config, "device_map": {"": "cpu"}}
+    model = with_lora(AutoModelForCausalLM.from_pretrained(name, **options), lora_alpha=0.05).train()
+    out = grpokern.generate(model, "The capital of France is", n=2, max_new_tokens=6, eos_token_id=[], seed=0)
+    scores = grpokern.score(model, out.prompt_ids, out.completion_ids)
+    torch.testing.assert_close(out.logprobs, scores.logprobs, atol=1e-3, rtol=0)
     assert_matches_stock(model, (out.prompt_ids, out.completion_ids))

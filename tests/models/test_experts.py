@@ -244,3 +244,15 @@ def test_a_run_replays(tmp_path, rank):
         grpo.train(replace(small_config(start, tmp_path / "run"), lora_rank=rank, kl_coef=0.1), low_token, ROWS)
     assert applied.call_count == 2
     assert [share > 0 for share in shares[1:]] == [False, True] * 2, "the reference makes its own choices"
+
+
+@pytest.mark.parametrize("asked", ["aux_loss", "experts"])
+def test_a_hooked_sparse_layer_is_named_before_any_layer_runs(asked):
+    model = tiny_model("qwen3_moe")
+    out = grpokern.generate(model, random_prompts(3, 9), max_new_tokens=3)
+    model.model.layers[2].self_attn.q_proj.register_forward_hook(lambda *_: None)
+    options = {asked: True if asked == "aux_loss" else out.experts}
+    named = r"neither replayed nor counted: .*layers\.2\.self_attn\.q_proj"
+    with layer_calls() as calls, pytest.raises(grpokern.UnsupportedError, match=named):
+        grpokern.score(model, out.prompt_ids, out.completion_ids, **options)
+    assert not sum(calls.values())

@@ -53,7 +53,8 @@ def test_rollouts_and_scores_in_either_mode(load, family):
         with layer_calls() as calls:
             assert_matches_stock(model, ragged(), stock_model=plain)
         assert calls["backward"] == layers_on_the_pass(model)
-        assert kernelized(model) == kinds - (NO_BACKWARD if family in OWN_MLPS else {"fused_recurrent_gated_delta_rule"})
+        lost = NO_BACKWARD if family in OWN_MLPS else {"fused_recurrent_gated_delta_rule"}
+        assert kernelized(model) == kinds - lost
 
 
 def test_a_kernel_with_no_backward_does_not_cut_the_gradient_of_hfs_layers(load):

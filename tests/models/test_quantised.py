@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 import grpokern
 from grpokern import UnsupportedError, grpo
 from grpokern._cli import main
+from grpokern._models.trained import computes_in
 from hub import hub  # noqa: F401
 from models import assert_follows, random_prompts, tiny_model
 from passes import layer_calls
@@ -104,6 +105,23 @@ def test_gradients(tmp_path, target, checkpointing):
         assert torch.dist(actual, dense) <= tolerance * dense.norm()
     if target.dtype == torch.float32:
         assert_matches_stock(model, rows)
+
+
+def test_a_projection_with_quantised_and_fp32_matrices_runs_on_its_modules(tmp_path):
+    model, _ = quantised(tmp_path, skipped=["k_proj", "lm_head"])
+    for module in model.modules():
+        if isinstance(module, bnb.nn.Linear4bit):
+            module.compute_dtype = torch.bfloat16
+    with layer_calls() as calls:
+        assert ours(with_lora(model).train(), *ragged())[0].isfinite().all()
+    assert not sum(calls.values())
+
+
+@pytest.mark.parametrize(("asked", "used"), [(torch.bfloat16, torch.bfloat16), (torch.float32, torch.float16)])
+def test_the_pass_computes_in_the_16_bits_that_were_asked_for(asked, used):
+    linear = bnb.nn.Linear4bit(64, 64, compute_dtype=asked).half()
+    linear.weight = bnb.nn.Params4bit(torch.randn(64, 64).half(), module=linear).to("cpu")
+    assert computes_in(linear) == used
 
 
 def test_no_expanded_weights_are_kept_for_backward(tmp_path):

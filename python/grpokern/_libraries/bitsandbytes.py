@@ -21,6 +21,12 @@ def state_of(module: Any) -> Any:
     return getattr(module.weight, "quant_state", None) or module.quant_state
 
 
+def compute_dtype(module: Any) -> Any:
+    """`bnb_4bit_compute_dtype`, unless that is fp32, as it is by default: then what the weight was quantised from."""
+    asked = module.compute_dtype
+    return asked if asked is not None and asked.itemsize == 2 else state_of(module).dtype
+
+
 def is_repacked(state: Any) -> bool:
     """On a processor with AVX-512 BF16, its own forward lays the codes out in another order."""
     return bool(getattr(state, "packing_format_for_cpu", False))

@@ -99,9 +99,8 @@ def load_model(
         if importlib.util.find_spec("bitsandbytes") is None:
             raise ValueError("load_in_4bit needs bitsandbytes: pip install bitsandbytes")
         settings = {"quant_type": "nf4", "use_double_quant": True, "compute_dtype": dtype}
-        options["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True, **{f"bnb_4bit_{key}": value for key, value in settings.items()}
-        )  # type: ignore[no-untyped-call]
+        named: dict[str, Any] = {f"bnb_4bit_{key}": value for key, value in settings.items()}
+        options["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, **named)
     if in_4bit or stored:
         options["device_map"] = {"": device}  # each matrix goes there by itself
     model: PreTrainedModel = auto_class(_model_type(name), whole=whole).from_pretrained(name, **options)

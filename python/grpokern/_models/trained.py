@@ -9,7 +9,7 @@ from torch import nn
 
 import _grpokern
 from grpokern._libraries import peft
-from grpokern._libraries.bitsandbytes import is_linear_4bit, state_of
+from grpokern._libraries.bitsandbytes import compute_dtype, is_linear_4bit
 from grpokern._libraries.kernels import FUNCTIONS
 from grpokern._libraries.torch import (
     all_modules,
@@ -249,9 +249,10 @@ class _Reader:
         inputs, output = [self._matrix(part.module) for part in linears], self._matrix(block.output.module)
         if max(sum([len(adapters) for _, adapters in inputs]), len(output[1])) > _grpokern.MOST_ADAPTERS:
             raise Unfit(block.module, f"over {_grpokern.MOST_ADAPTERS} adapters share an input in {{}}")
-        kinds = {member(linear, "weight").dtype == torch.float32 for linear, _ in inputs}
-        if len(kinds) > 1 and self._autocast and any(is_linear_4bit(linear) for linear, _ in inputs):
-            raise Unfit(block.module, "{} has both quantised and fp32 matrices")
+        if any(is_linear_4bit(linear) for linear, _ in inputs):
+            dense = {computes_in(linear) for linear, _ in inputs if not is_linear_4bit(linear)}
+            if torch.float32 in dense and (self._autocast or computes_in(output[0]) != torch.float32):
+                raise Unfit(block.module, "{} has both quantised and fp32 matrices")
         after = self._norm(block.after) if block.after else None
         return TrainedBlock(self._norm(block.norm), inputs, output, block.residual_scale, after)
 
@@ -296,7 +297,7 @@ class _Reader:
 
 def computes_in(linear: Any) -> torch.dtype:
     """Without autocast."""
-    dtype: torch.dtype = state_of(linear).dtype if is_linear_4bit(linear) else member(linear, "weight").dtype
+    dtype: torch.dtype = compute_dtype(linear) if is_linear_4bit(linear) else member(linear, "weight").dtype
     return dtype
 
 

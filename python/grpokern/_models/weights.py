@@ -175,11 +175,9 @@ def _with_three_matrices(layer: Layer) -> Layer:
     if len(block.inputs.matrices) <= 3:
         return layer
     *others, b, a = block.inputs.matrices
-    biases = [
-        torch.zeros_like(other) if own is None else own
-        for own, other in ((b.bias, a.bias), (a.bias, b.bias))
-        if own is not None or other is not None
-    ]  # type: ignore[arg-type]
+    biases = [x.bias for x in (b, a) if x.bias is not None]
+    if biases:
+        biases = [torch.zeros_like(biases[0]) if x.bias is None else x.bias for x in (b, a)]
     pair: Any = b.weight, a.weight
     if type(b.weight) is not type(a.weight):
         raise UnsupportedError("model: a recurrent layer with only one of its two gates quantised is not supported")

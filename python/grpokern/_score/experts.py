@@ -11,7 +11,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from _grpokern import UnsupportedError
 from grpokern._base.device import upload
 from grpokern._models.description import Description, Experts
 from grpokern._score.packing import Packed
@@ -29,6 +28,10 @@ class Routing:
             None if packed.rows_through is None else upload(torch.from_numpy(packed.rows_through), device).float()
         )
         self._seen: list[tuple[Tensor, Tensor] | None] | None = []
+
+    @property
+    def is_used(self) -> bool:
+        return self._given is not None or self._rows is not None
 
     def mix(self, experts: Experts, x: Tensor) -> Tensor:
         """From [1, tokens, width] to the same."""
@@ -58,10 +61,7 @@ class Routing:
     def finish(self) -> Tensor | None:
         """The auxiliary loss, as transformers defines it, if that was asked for."""
         seen, self._seen = self._seen or [], None
-        if len(seen) != len(self._places) and (self._given is not None or self._rows is not None):
-            raise UnsupportedError(
-                "model: a layer with experts runs its own code, so their choices can be neither replayed nor counted"
-            )
+        assert len(seen) == len(self._places) or not self.is_used
         if self._rows is None:
             return None
         if not (loads := [load for load in seen if load]):

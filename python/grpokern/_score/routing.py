@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from _grpokern import UnsupportedError
 from grpokern._libraries.kernels import make_differentiable
 from grpokern._libraries.torch import (
     COMPILED_CALL,
@@ -20,7 +21,7 @@ from grpokern._libraries.torch import (
     compiled_module,
 )
 from grpokern._libraries.transformers import CHECKPOINT_FUNCTION
-from grpokern._models.description import Description
+from grpokern._models.description import Description, Experts
 from grpokern._models.trained import TrainedLayer, Unfit, trained_layers
 from grpokern._score.attention import route_attention
 from grpokern._score.layer import Batch, Pass
@@ -40,12 +41,24 @@ def route(model: nn.Module, described: Description, batch: Batch, shadow: Shadow
         keywords["output_router_logits"] = False
     _ready_modules([described.frame.final_norm.module])
     choices = trained_layers(model, described, device, torch.is_autocast_enabled(device.type))
+    if batch.routing.is_used:
+        choices = iter(_with_experts_on_the_pass(described, list(choices)))
     layers = _Layers(described, choices, shadow)
     if not layers.take_next():
         return keywords
     for module in _around_layers(model, described):
         _run_eagerly(module, shadow)
     return keywords | {_KEYWORD: Pass(described, batch)}
+
+
+def _with_experts_on_the_pass(model: Description, choices: list[TrainedLayer | Unfit]) -> list[TrainedLayer | Unfit]:
+    for layer, choice in zip(model.layers, choices, strict=False):
+        if isinstance(choice, Unfit) and isinstance(layer.mlp, Experts):
+            raise UnsupportedError(
+                "model: a layer with experts runs its own code, so their choices can be neither replayed nor counted: "
+                + choice.reason(model)
+            )
+    return choices
 
 
 def _ready_modules(modules: list[nn.Module]) -> None:

@@ -103,7 +103,7 @@ def drawn(rows: Sequence[Row]) -> Drawn:
         tokens[index, : lengths[index]], logprobs[index, : lengths[index]] = row.tokens, row.logprobs
     counters = {"tokens": int(lengths.sum()), "prefill_tokens": sum(len(row.prompt) for row in rows)}
     counters |= {"steps": int(lengths.max()) - 1, "preemptions": 0, "kv_cache_bytes": 0}
-    return Drawn(tokens, logprobs, lengths, np.array([not row.stopped for row in rows]), counters, 0)
+    return Drawn(tokens, logprobs, lengths, np.array([not row.stopped for row in rows]), counters, 0, None)
 
 
 def _next_batch(model: Any, waiting: Sequence[Row], most: int) -> tuple[list[Row], int]:
