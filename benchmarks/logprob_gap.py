@@ -41,7 +41,7 @@ def forward(model: Any, sequences: Tensor, length: int) -> Tensor:
 
 
 def ours(model: Any, prompts: Tensor, n: int, length: int, *, replay: bool = False) -> Sampled:
-    options: dict[str, Any] = {"eos_token_id": [], "dtype": torch.bfloat16, "progress": False}
+    options: dict[str, Any] = {"eos_token_id": [], "dtype": torch.bfloat16, "seed": 0, "progress": False}
     out = grpokern.generate(model, prompts.tolist(), n=n, max_new_tokens=length, **options)
     sequences = torch.cat([torch.tensor(out.prompt_ids), torch.tensor(out.completion_ids)], 1).to(model.device)
     scores = grpokern.score(model, out.prompt_ids, out.completion_ids, experts=out.experts if replay else None)
