@@ -1,5 +1,7 @@
 #include "forward.h"
 
+#include <assert.h>
+
 #include "sparse.h"
 
 #include <string.h>
@@ -190,6 +192,7 @@ static gk_status end_block(gk_forward *f, const gk_block *block, const void *x, 
     }
     gk_linear_params p = product_of(f, projection, block_at(f, row), GK_LINEAR_RESIDUAL);
     if (shared) {
+        assert(p.tiling.columns > 0); /* only a fused product shares */
         p.fusion.gained = f->pass->workspace + f->at.hidden;
         p.fusion.gain = next.norm.gain;
         f->eps = eps_of(next);

@@ -3,12 +3,14 @@
 // A block takes a row and a value head, and a thread one channel. S only streams past: a warp takes eight columns at a
 // time, for their products with k and q, to which the held updates add terms of their own. Memory bounds it, as blocks
 // are small enough to hide each other's latency. In a step graph the reads start before the previous kernel has ended.
+#include "cuda/ptx_hopper.cuh"
 #include "delta.cuh"
 
 namespace gk::delta_rule {
 namespace {
 
-constexpr int THREADS = DIM, WARPS = THREADS / WARP, BATCH = 8, BLOCKS = 8;
+constexpr int THREADS = DIM, WARPS = THREADS / WARP, BATCH = 8;
+constexpr int BLOCKS = GK_HOPPER_CODE ? 8 : 6; // other chips need more than 64 registers
 
 struct Shared {
     float extra[GK_EXTRA_LINES][DIM];

@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(GROUP_THREADS) group_kernel(const gk_routes r)
 }
 
 // A thread takes eight elements of a token.
-template <typename T> __global__ void __launch_bounds__(THREADS) combine_kernel(const gk_combine_params p) {
+template <typename T> __global__ void __launch_bounds__(THREADS, 1) combine_kernel(const gk_combine_params p) {
     const int top_k = p.routes.top_k, column = (blockIdx.y * THREADS + threadIdx.x) * 8;
     const int64_t token = blockIdx.x;
     release_next_kernel(), wait_previous_kernel();
