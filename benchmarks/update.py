@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 import grpokern
-from grpokern._score.head import linear_head
+from grpokern._score.heads.head import linear_head
 from harness import record, wait_for_turn
 from shapes import build
 from stock import PASS_ROWS, hf_logprobs

@@ -8,7 +8,7 @@ from conftest import select
 
 import grpokern
 import test_head
-from grpokern._score.head import linear_head
+from grpokern._score.heads.head import linear_head
 from grpokern.ops import Layout
 from models import assert_follows, random_prompts, tiny_model
 

@@ -54,7 +54,7 @@ def test_every_family(tmp_path, family):
 
 
 def test_a_routers_auxiliary_loss_keeps_trls_micro_batches(tmp_path):
-    ours, theirs = both(tmp_path, model=tiny_model("granitemoe"), max_steps=1, router_aux_loss_coef=0.5)
+    ours, theirs = both(tmp_path, model=tiny_model("qwen3_moe"), max_steps=1, router_aux_loss_coef=0.5)
     assert_same(ours, theirs)
     assert ours.logs[0]["aux_loss"] > 1 and prompts_per_update(ours) != [1] * 4
 

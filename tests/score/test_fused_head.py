@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import _grpokern
-from grpokern._score import chunks, head
+from grpokern._score.heads import chunks, head
 from test_head import inputs, reference, relative_error
 
 SHAPES = [(1, 8, 8), (129, 200, 72), (257, 1160, 64), (700, 20008, 136)]

@@ -3,8 +3,8 @@ import torch
 
 import _grpokern
 from grpokern._base.device import queue_on
-from grpokern._score import chunks
-from grpokern._score import head as _head
+from grpokern._score.heads import chunks
+from grpokern._score.heads import head as _head
 
 
 def reference(logits, targets, temperature):

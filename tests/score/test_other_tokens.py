@@ -11,7 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.utils.rnn import pad_sequence
 
 import grpokern
-from grpokern._score import chunks
+from grpokern._score.heads import chunks
 from models import VOCAB, tiny_model
 
 PROMPTS = [[5, 6, 7], [9], [5, 6, 7], [5, 6, 7], [9], [5, 6, 7]]

@@ -10,7 +10,8 @@ import torch
 from transformers import AttentionInterface
 
 import grpokern
-from grpokern._score import head, parameters
+from grpokern._score import parameters
+from grpokern._score.heads import head
 from grpokern._score.layer import observed
 from models import FAMILIES, tiny_model
 from passes import layer_calls, layers_on_the_pass

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 import grpokern
-from grpokern._score import chunks
+from grpokern._score.heads import chunks
 from models import FAMILIES, VOCAB, hf_logprobs, random_prompts, tiny_model
 from passes import layer_calls, layers_on_the_pass
 

@@ -37,7 +37,7 @@ class Routing:
         """From [1, tokens, width] to the same."""
         x = x.squeeze(0)
         results = experts.router(x)
-        logits = (results[0] if results[0].is_floating_point() else results[2]).float()  # an older Granite's come last
+        logits = (results[0] if results[0].is_floating_point() else results[2]).float()  # some older routers' come last
         choices = logits.topk(experts.top_k).indices
         if self._given is not None:
             given = self._given[:, self._places[id(experts.block.module)]]

@@ -17,15 +17,15 @@ from grpokern._models.decoder import check_device, describe
 from grpokern._models.description import Description
 from grpokern._models.positions import for_lengths
 from grpokern._models.sharding import is_sharded
-from grpokern._score.candidates import read_candidates
 from grpokern._score.delta import Levels
 from grpokern._score.experts import Choices, Routing
-from grpokern._score.head import Others
+from grpokern._score.heads.candidates import read_candidates
+from grpokern._score.heads.head import Others
+from grpokern._score.heads.scoring_head import heads, recovered, scoring_head
 from grpokern._score.layer import Batch
 from grpokern._score.packing import pack, read_rows
 from grpokern._score.result import Scores
 from grpokern._score.routing import route
-from grpokern._score.scoring_head import heads, recovered, scoring_head
 from grpokern._score.shadows import shadows
 from grpokern.ops._dualkv import Layout
 

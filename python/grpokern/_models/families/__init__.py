@@ -1,10 +1,12 @@
 """A file for each `model_type`, whose `FAMILY` describes it."""
 
 from importlib import import_module
-from pkgutil import iter_modules
+from pkgutil import walk_packages
 
 from grpokern._models.description import Family
 
 FAMILIES: dict[str, Family] = {
-    found.name: import_module(f"{__name__}.{found.name}").FAMILY for found in iter_modules(__path__)
+    found.name.rpartition(".")[2]: import_module(found.name).FAMILY
+    for found in walk_packages(__path__, f"{__name__}.")
+    if not found.ispkg
 }

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import _grpokern
 from grpokern._base.device import queue_on
-from grpokern._score import chunks, fused_head
+from grpokern._score.heads import chunks, fused_head
 from grpokern._score.parameters import readable
 
 _SPARE_COLUMNS = 8  # at least one is needed, and 8 keep 16-bit rows aligned

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import _grpokern
 from grpokern._base.device import queue_of
-from grpokern._score import chunks
+from grpokern._score.heads import chunks
 from grpokern._score.parameters import readable
 
 _NARROWEST_SLICE = 1024  # words. Any fewer, and rewriting the hidden states' gradient for each would show

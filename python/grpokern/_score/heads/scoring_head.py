@@ -20,7 +20,7 @@ from grpokern._libraries.torch import compiled_module, is_linear_stock, was_neve
 from grpokern._models.altered import own_class, why_it_must_run
 from grpokern._models.description import Description, Frame
 from grpokern._models.weights import layer_dtype
-from grpokern._score.head import Others, linear_head, wrapped_head
+from grpokern._score.heads.head import Others, linear_head, wrapped_head
 from grpokern._score.shadows import Shadow
 
 # Other threads' calls of the model find no request here. And torch.compile would fix its tensors' sizes if it

@@ -1,0 +1,1 @@
+"""From hidden states to log-probs, with no whole logits."""
