@@ -55,7 +55,8 @@ def script(monkeypatch, engine, tokenizer, turns):
         index = tokenizer.decode(batch[0]).count("<|im_start|>assistant") - 1
         whole = tokenizer.encode(turns[min(index, len(turns) - 1)] + tokenizer.eos_token)
         ids = whole[:max_new_tokens]
-        return SimpleNamespace(completion_ids=[ids], logprobs=-torch.ones(1, len(ids)), truncated=[ids != whole])
+        logprobs = -torch.ones(1, len(ids))
+        return SimpleNamespace(completion_ids=[ids], logprobs=logprobs, truncated=[ids != whole], experts=None)
 
     monkeypatch.setattr(engine, "agenerate", agenerate)
     return prompts

@@ -107,7 +107,7 @@ class Player:
             episode.turns.append(range(len(episode.ids), len(episode.ids) + len(ids)))
             episode.ids += ids
             episode.logprobs.append(out.logprobs[0])
-            episode.experts += [] if getattr(out, "experts", None) is None else [out.experts[0]]
+            episode.experts += [] if out.experts is None else [out.experts[0]]
             episode.messages.append(message)
             if out.truncated[0] and len(episode.ids) == room:
                 return False
