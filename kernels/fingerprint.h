@@ -1,10 +1,23 @@
-/* The fingerprint rule, shared by the back ends: a sum over words of 8 bytes, each mixed with its place. The mixing is
- * one to one, so a change within one word always shows. */
+/* The part of the contract for fingerprints, and the rule that the back ends share: a sum over words of 8 bytes, each
+ * mixed with its place. The mixing is one to one, so a change within one word always shows. */
 #ifndef GK_FINGERPRINT_H
 #define GK_FINGERPRINT_H
 
 #include "kernels.h"
 #include "noise.h"
+
+enum { GK_PIECE_BYTES = 1 << 20 };
+
+typedef struct {
+    const void *data; /* with any alignment */
+    int64_t bytes;    /* at most GK_PIECE_BYTES */
+} gk_piece;
+
+typedef struct gk_fingerprint_params {
+    uint64_t *sums; /* [count] */
+    const gk_piece *pieces;
+    int32_t count;
+} gk_fingerprint_params;
 
 /* The constants are SplitMix64's (Steele et al., 2014). */
 GK_RULE uint64_t gk_word_print(uint64_t word, int64_t piece, int64_t index) {

@@ -10,7 +10,7 @@
 #include <string.h>
 
 #include "engine/segments.h"
-#include "kernels.h"
+#include "fingerprint.h"
 
 typedef struct {
     PyObject *unsupported_error;

@@ -2,7 +2,6 @@
 #include "binding.h"
 
 #include "engine/base.h"
-#include "fingerprint.h"
 
 typedef struct {
     GK_ARRAY(gk_piece) pieces;

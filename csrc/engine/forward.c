@@ -1,9 +1,8 @@
 #include "forward.h"
 
-#include <assert.h>
-
 #include "sparse.h"
 
+#include <assert.h>
 #include <string.h>
 
 enum {

@@ -31,7 +31,7 @@ gk_status gk_cpu_dualkv_forward(gk_context *ctx, const gk_dualkv_params *p);
 gk_status gk_cpu_dualkv_backward(gk_context *ctx, const gk_dualkv_params *p);
 gk_status gk_cpu_logprob_forward(gk_context *ctx, const gk_logprob_params *p);
 gk_status gk_cpu_logprob_backward(gk_context *ctx, const gk_logprob_params *p);
-gk_status gk_cpu_fingerprint(gk_context *ctx, const gk_fingerprint_params *p);
+gk_status gk_cpu_fingerprint(gk_context *ctx, const struct gk_fingerprint_params *p);
 
 extern const struct gk_training_ops gk_cpu_training;
 

@@ -3,8 +3,24 @@
 #include "ops.cuh"
 
 #include <cstdio>
+#include <map>
+#include <mutex>
 
 namespace gk {
+
+// The limit belongs to the process, so it only ever rises: another thread may be about to launch with more.
+gk_status allow_shared(gk_context *ctx, const void *kernel, const Launch &shape) {
+    static std::mutex turn;
+    static std::map<std::pair<int, const void *>, size_t> limits;
+    std::lock_guard<std::mutex> lock(turn);
+    size_t &limit = limits[{ctx->device, kernel}];
+    if (shape.shared_bytes <= limit) return GK_OK;
+    const auto name = cudaFuncAttributeMaxDynamicSharedMemorySize;
+    GK_TRY(check(ctx, cudaFuncSetAttribute(kernel, name, static_cast<int>(shape.shared_bytes)), shape.name));
+    limit = shape.shared_bytes;
+    return GK_OK;
+}
+
 namespace {
 
 constexpr int OLDEST_CAPABILITY = 80;

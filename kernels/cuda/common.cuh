@@ -7,9 +7,6 @@
 
 #include "ptx.cuh"
 
-#include <map>
-#include <mutex>
-
 namespace gk {
 
 constexpr int WARP = 32;
@@ -156,18 +153,8 @@ struct Launch {
     unsigned cluster = 1; // blocks along x that share their shared memory
 };
 
-// The limit belongs to the process, so it only ever rises: another thread may be about to launch with more.
-inline gk_status allow_shared(gk_context *ctx, const void *kernel, const Launch &shape) {
-    static std::mutex turn;
-    static std::map<std::pair<int, const void *>, size_t> limits;
-    std::lock_guard<std::mutex> lock(turn);
-    size_t &limit = limits[{ctx->device, kernel}];
-    if (shape.shared_bytes <= limit) return GK_OK;
-    const auto name = cudaFuncAttributeMaxDynamicSharedMemorySize;
-    GK_TRY(check(ctx, cudaFuncSetAttribute(kernel, name, static_cast<int>(shape.shared_bytes)), shape.name));
-    limit = shape.shared_bytes;
-    return GK_OK;
-}
+// Not inline: <map> and <mutex> would add a third to the time that a small file takes to compile.
+gk_status allow_shared(gk_context *ctx, const void *kernel, const Launch &shape);
 
 template <typename... Params, typename... Args>
 gk_status launch(gk_context *ctx, void (*kernel)(Params...), const Launch &shape, const Args &...args) {

@@ -1,4 +1,4 @@
-"""A 4-bit matrix as the kernels read it, where bitsandbytes keeps it. See gk_quantised in kernels/kernels.h."""
+"""A 4-bit matrix as the kernels read it, where bitsandbytes keeps it. See gk_quantised in kernels/dense.h."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

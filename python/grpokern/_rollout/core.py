@@ -26,7 +26,7 @@ from grpokern._rollout.storage import held_in_place
 from grpokern._rollout.tuned import stored_table
 
 Report = Callable[[int], object]  # is told how much of a request's `most_tokens` is behind it
-# Called while a decode step is issued, with the fields of kernels.h's gk_event.
+# Called while a decode step is issued, with the fields of context.h's gk_event.
 Observer = Callable[[str | None, str | None, int, int, int], object]
 observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
