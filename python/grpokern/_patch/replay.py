@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from grpokern._libraries.peft import adapter_state
-from grpokern._libraries.torch import all_modules, children
+from grpokern._libraries.torch import children
 from grpokern._models.decoder import inner_model
 from grpokern._rollout.request import Drawn
 
@@ -27,7 +27,8 @@ def record(prompts: Sequence[NDArray[np.int32]], drawn: Drawn) -> None:
 def _policy_of(model: Any) -> object:
     """Tells the model that sampled from a reference, which may be the same one with other adapters."""
     decoder = inner_model(model)
-    return id(decoder), [adapter_state(part) for part in all_modules(decoder) if "lora_A" in children(part)][:1]
+    parts = decoder.modules() if hasattr(decoder, "peft_config") else ()
+    return id(decoder), next((adapter_state(part) for part in parts if "lora_A" in children(part)), None)
 
 
 class Replay:

@@ -27,7 +27,7 @@ class Routing:
         self._rows = (
             None if packed.rows_through is None else upload(torch.from_numpy(packed.rows_through), device).float()
         )
-        self._seen: list[tuple[Tensor, Tensor] | None] | None = []
+        self._loads: list[tuple[Tensor, Tensor]] | None = []
 
     @property
     def is_used(self) -> bool:
@@ -46,28 +46,26 @@ class Routing:
         out: Tensor = experts.stacked(x, choices, weights.to(x.dtype))
         if experts.shared and experts.shared_gate:
             out = out + experts.shared_gate.module(x).sigmoid() * experts.shared.block.module(x)
-        load = self._load(logits, choices)
-        if self._seen is not None:  # or a checkpoint is running it again
-            self._seen.append(load)
+        if self._rows is not None:
+            load = _load(logits, choices, self._rows[:, None])
+            if self._loads is not None:  # or a checkpoint is running it again, and must save the same tensors
+                self._loads.append(load)
         return out[None]
-
-    def _load(self, logits: Tensor, choices: Tensor) -> tuple[Tensor, Tensor] | None:
-        """Each expert's choices and probabilities, summed over every row's tokens."""
-        if self._rows is None:
-            return None
-        rows = self._rows[:, None]
-        return (torch.zeros_like(logits).scatter_(1, choices, 1) * rows).sum(0), (logits.softmax(1) * rows).sum(0)
 
     def finish(self) -> Tensor | None:
         """The auxiliary loss, as transformers defines it, if that was asked for."""
-        seen, self._seen = self._seen or [], None
-        assert len(seen) == len(self._places) or not self.is_used
+        loads, self._loads = self._loads, None
         if self._rows is None:
             return None
-        if not (loads := [load for load in seen if load]):
+        if not loads:
             return self._rows.new_zeros(())
         chosen, likely = (torch.stack(each).mean(0) / self._rows.sum() for each in zip(*loads, strict=True))
         return len(chosen) * (chosen * likely).sum()
+
+
+def _load(logits: Tensor, choices: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each expert's choices and probabilities, summed over every row's tokens."""
+    return (torch.zeros_like(logits).scatter_(1, choices, 1) * rows).sum(0), (logits.softmax(1) * rows).sum(0)
 
 
 def _by_token(model: Description, packed: Packed, given: Choices) -> NDArray[np.int16]:

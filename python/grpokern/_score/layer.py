@@ -7,16 +7,17 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 import _grpokern
 from grpokern._base.device import queue_of
 from grpokern._libraries.torch import backward_keeps_graph, versions
-from grpokern._models.description import Attention, Delta, Description, Experts
+from grpokern._models.description import Attention, Block, Delta, Description, Experts
 from grpokern._models.positions import table_of
 from grpokern._models.trained import TrainedLayer, computes_in
 from grpokern._score.attention import Layouts, check_dtype
 from grpokern._score.delta import Levels
-from grpokern._score.delta.block import add_block, mix
+from grpokern._score.delta.block import mix
 from grpokern._score.experts import Routing
 from grpokern._score.parameters import Parameters, empty_gradients, readable
 from grpokern._score.parking import Parking
@@ -82,7 +83,7 @@ class Pass:
         mixer, mlp = layer.described.mixer, layer.described.mlp
         if isinstance(mixer, Delta):
             assert self._batch.levels
-            hidden = add_block(
+            hidden = _add_block(
                 hidden, mixer.block, partial(mix, mixer, self._batch.levels), own_dtype, layer.checkpoints
             )
         if block := layer.attention or layer.mlp:
@@ -90,7 +91,7 @@ class Pass:
         if layer.mlp:
             return hidden
         inside = partial(self._batch.routing.mix, mlp) if isinstance(mlp, Experts) else mlp.block.module
-        return add_block(hidden, mlp.block, inside, own_dtype, layer.checkpoints)
+        return _add_block(hidden, mlp.block, inside, own_dtype, layer.checkpoints)
 
     def _run_in_c(self, layer: TrainedLayer, index: int, hidden: Tensor, dtype: torch.dtype) -> Tensor:
         kind, mixer = self.device.type, layer.described.mixer
@@ -120,6 +121,22 @@ class Pass:
 
     def allocate(self, count: int) -> Tensor:
         return torch.empty(count, dtype=torch.uint8, device=self.device)
+
+
+def _add_block(
+    residual: Tensor, block: Block, inside: Callable[[Tensor], Tensor], dtype: torch.dtype, checkpoints: bool
+) -> Tensor:
+    """A block that runs on the model's own modules, added in fp32. `inside` gets the norm's output in `dtype`."""
+
+    def branch(x: Tensor) -> Tensor:
+        return inside(block.norm.module(x.to(dtype)))
+
+    out: Tensor = (
+        checkpoint(branch, residual, use_reentrant=False)
+        if checkpoints and torch.is_grad_enabled()
+        else branch(residual)
+    )
+    return residual.float().add(out, alpha=block.residual_scale)
 
 
 class _Call(NamedTuple):

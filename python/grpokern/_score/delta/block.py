@@ -1,31 +1,11 @@
-"""A recurrent layer's blocks, put together from the model's own modules and the rule over the tree."""
+"""A recurrent layer's mixer, put together from the model's own modules and the rule over the tree."""
 
-from collections.abc import Callable
-
-import torch
 from torch import Tensor
 from torch.nn.functional import softplus
-from torch.utils.checkpoint import checkpoint
 
 from grpokern._libraries.torch import member
-from grpokern._models.description import Block, Delta
+from grpokern._models.description import Delta
 from grpokern._score.delta import Levels, convolve, delta_rule
-
-
-def add_block(
-    residual: Tensor, block: Block, inside: Callable[[Tensor], Tensor], dtype: torch.dtype, checkpoints: bool
-) -> Tensor:
-    """In fp32. `inside` gets the norm's output in `dtype`."""
-
-    def branch(x: Tensor) -> Tensor:
-        return inside(block.norm.module(x.to(dtype)))
-
-    out: Tensor = (
-        checkpoint(branch, residual, use_reentrant=False)
-        if checkpoints and torch.is_grad_enabled()
-        else branch(residual)
-    )
-    return residual.float().add(out, alpha=block.residual_scale)
 
 
 def mix(delta: Delta, levels: Levels, x: Tensor) -> Tensor:
