@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from grpokern._models.trained import computes_in
 from hub import hub  # noqa: F401
 from models import assert_follows, random_prompts, tiny_model
 from passes import layer_calls
-from runs import ROWS, low_token, save_start, small_config
+from runs import ROWS, data_on_disk, low_token, save_start, small_config
 from test_pass import checkpointed, with_lora
 from test_score import assert_matches_stock, gradients, loss_of, ours, ragged, stock
 from trainers import assert_same_gradients, make_trainer, peft, recorded_rollouts, replay, train
@@ -176,6 +177,16 @@ def test_a_run_that_resumes(tmp_path, stored):
     assert all(step["logprob_gap"] < 1e-4 for step in steps)
     assert not (run / "model").exists()
     assert len(grpokern.generate(run / "adapter", [[1]], max_new_tokens=2)) == 1
+
+
+def test_eval_samples_an_adapter_on_the_weights_that_it_was_trained_on(tmp_path):
+    start, data = save_start(tmp_path / "start", **SIZES, num_attention_heads=8), data_on_disk(tmp_path)
+    run = grpo.train(replace(small_config(start, tmp_path / "run"), **data, lora_rank=2, load_in_4bit=True, steps=1))
+    flags = ["--data", data["data"], "--reward", data["reward"], "--max-new-tokens", "8", "--device", "cpu"]
+    with mock.patch.object(grpo, "_sample", wraps=grpo._sample) as sample:
+        assert main(["eval", "--model", str(run / "adapter"), *flags, "--load-in-4bit"]) == 0
+    projection = sample.call_args.args[0].model.model.layers[0].mlp.up_proj
+    assert isinstance(projection.base_layer, bnb.nn.Linear4bit) and projection.lora_B["default"].weight.any()
 
 
 def test_the_flag_needs_adapters():

@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", required=True, help="hub id or folder, such as a run's model or adapter")
     add_flags(parser, skip=_OTHERS)
+    add("--load-in-4bit", action="store_true", dest="in_4bit", help="keep the weights in NF4, as a run with it did")
     add("--held-out", action="store_true", help="only the problems that training on this data holds out")
     add("--problems", type=int, metavar="N", help="most problems to use (default: all; 256 with --held-out)")
     add("-n", "--samples", type=int, default=1, metavar="N", help="completions of each problem (default: 1)")
@@ -100,7 +101,7 @@ def _sample(config: Config, args: argparse.Namespace, ranks: Any) -> Any:
         check_no_images(problems)
     # The precision that training samples in.
     dtype = torch.bfloat16 if ranks.device.type == "cuda" else torch.float32
-    model = load_model(config.model, dtype=dtype, device=ranks.device)
+    model = load_model(config.model, dtype=dtype, device=ranks.device, in_4bit=args.in_4bit)
     task = task_for(config, model, tokenizer, reward, problems, None, environment)
     fall_back_if_refused(model, config, task, trained=False, quiet=ranks.index > 0)
     setup = Setup(config, ranks, model, task, [], problems)
