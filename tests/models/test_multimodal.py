@@ -61,9 +61,7 @@ def test_gradients(kind, lora):
 @every_kind
 def test_patched_generate_takes_a_processors_text_and_names_its_images(kind):
     model, ids = multimodal_model(kind), torch.tensor([[1, 1, 5], [6, 7, 8]])
-    types = {"gemma3": ["token_type_ids"], "qwen3_5": ["mm_token_type_ids"], "gemma4": ["mm_token_type_ids"]}.get(
-        kind, []
-    )
+    types = {"gemma3": ["token_type_ids"], "mistral3": []}.get(kind, ["mm_token_type_ids"])
     call = {"attention_mask": (ids > 1).long(), "max_new_tokens": 6} | dict.fromkeys(types, ids * 0)
     expected = model.generate(ids, **call)
     assert grpokern.patch(model, strict=True).generate(ids, **call).equal(expected)

@@ -26,9 +26,9 @@ def chat_tokenizer(template=CHATML, end="<|im_end|>", special=("<|im_start|>",))
     return tokenizer
 
 
-def chat_model(tokenizer, **sizes):
+def chat_model(tokenizer, family="qwen2", **sizes):
     """With many EOS ids, so that some random turns end, and some don't."""
-    return tiny_model("qwen2", vocab_size=len(tokenizer), eos_token_id=list(range(0, 257, 5)), **sizes)
+    return tiny_model(family, vocab_size=len(tokenizer), eos_token_id=list(range(0, 257, 5)), **sizes)
 
 
 class Echo:

@@ -12,12 +12,14 @@ EOS, IMAGE = "<1>", VOCAB - 1
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
 _TOWER |= {"image_size": 8, "patch_size": 4}
 _QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "depth": 1, "out_hidden_size": 96}
+_QWEN_TOWER |= {"num_position_embeddings": 4, "patch_size": 2}
 
 # A row a model type: the family of its language model, and the rest of its config.
 KINDS = {
     "gemma3": ("gemma3_text", {"vision_config": _TOWER, "mm_tokens_per_image": 4}),
     "mistral3": ("ministral3", {"vision_config": _TOWER | {"model_type": "pixtral", "head_dim": 8}}),
-    "qwen3_5": ("qwen3_5_text", {"vision_config": _QWEN_TOWER | {"num_position_embeddings": 4, "patch_size": 2}}),
+    "qwen3_5": ("qwen3_5_text", {"vision_config": _QWEN_TOWER}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {"vision_config": _QWEN_TOWER}),
     "gemma4": ("gemma4_text", {"vision_config": _TOWER | {"num_key_value_heads": 2, "head_dim": 8}}),
 }
 

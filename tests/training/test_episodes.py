@@ -57,6 +57,20 @@ def noting_turns(monkeypatch):
     return served
 
 
+def test_each_turn_of_an_episode_is_replayed_in_its_place(config, tmp_path):
+    tokenizer = episodes.chat_tokenizer()
+    for part in tokenizer, episodes.chat_model(tokenizer, "qwen3_moe"):
+        part.save_pretrained(tmp_path / "sparse")
+    setup = prepare(replace(config, model=str(tmp_path / "sparse")))
+    batch = play(setup)
+    assert max(map(len, batch.turns)) == 3
+    for choices, own in zip(batch.experts, batch.mask, strict=True):
+        assert (choices >= 0).flatten(1).all(1).equal(own[: len(choices)])
+    # In fp32 the router chooses the same again, so choices that were out of place would show.
+    replayed = grpokern.score(setup.model, batch.prompt_ids, batch.completion_ids, experts=batch.experts).logprobs
+    torch.testing.assert_close(replayed[batch.mask], batch.logprobs[batch.mask], atol=1e-4, rtol=0)
+
+
 def plain_logprobs(model, prompt, completion, temperature):
     ids = torch.tensor([prompt + completion])
     logits = model(ids[:, :-1]).logits[0, len(prompt) - 1 :] / temperature
