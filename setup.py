@@ -43,7 +43,7 @@ extension = Extension(
     extra_compile_args=[
         *["-std=c11", "-O3", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden"],
         *["-Wall", "-Wextra", "-Wshadow", *(["-Werror"] if WERROR else [])],
-        *([*SANITIZE, "-fno-wrapv"] if SANITIZE else ["-g0"]),
+        *([*SANITIZE, "-O1", "-fno-wrapv"] if SANITIZE else ["-g0"]),
     ],
     # Our copy of the CUDA runtime must not be mistaken for torch's.
     extra_link_args=["-fopenmp", "-Wl,--exclude-libs,ALL", *SANITIZE],

@@ -1,4 +1,4 @@
-"""Whole warm rollouts of the newer kinds of model, in seconds, beside the memory floor.
+"""Whole warm rollouts of Gemma 4, 4-bit weights and experts, in seconds, beside the memory floor.
 
 With `--train`, each row of 4-bit weights or experts also takes steps of `grpokern train` with LoRA and checkpointing.
 """
@@ -15,7 +15,7 @@ from grpokern._perf.device import measure_ceilings, seconds_of
 from grpokern._perf.step import time_step
 from grpokern._perf.workload import made_up_setup
 from harness import record, wait_for_turn
-from shapes import DEVICE, GPU, Workload, build, in_4bit, lora_config, rollout_of, step_cost
+from shapes import DEVICE, GPU, Workload, build, in_4bit, rollout_of, step_cost, with_lora
 
 
 class Row(NamedTuple):
@@ -29,9 +29,6 @@ class Row(NamedTuple):
 _8B = [Workload("qwen3-8b", prompts, 8, 256, 1024) for prompts in (1, 8)]
 _30B, _TINY = Workload("qwen3-30b-a3b", 8, 8, 256, 512), Workload("tiny", 2, 4, 8, 8)
 ROWS = {
-    "qwen3.5-0.8b": Row([Workload("qwen3.5-0.8b", 8, 8, 256, 512)]),
-    "qwen3.5-4b": Row([Workload("qwen3.5-4b", 8, 8, 256, 512)]),
-    "gemma3-1b": Row([Workload("gemma3-1b", 8, 8, 256, 1024)]),
     "gemma4-e2b": Row([Workload("gemma4-e2b", 8, 8, 256, 512)]),
     "qwen3-8b": Row(_8B, lora=True),
     "qwen3-8b-nf4": Row(_8B, lora=True, four_bits=True, trained=Workload("qwen3-8b", 2, 8, 256, 1024), cap_gib=16),
@@ -72,10 +69,7 @@ def time_training(name: str, model: Any, work: Workload, cap_gib: float | None) 
 def run(name: str, row: Row, bandwidth: float, *, train: bool) -> None:
     model = build(row.rollouts[0].shape)
     model = in_4bit(model) if row.four_bits else model
-    if row.lora:
-        from peft import get_peft_model
-
-        model = get_peft_model(model, lora_config()).eval()
+    model = with_lora(model) if row.lora else model
     for work in row.rollouts:
         time_rollout(name, model, work, bandwidth)
     if train and row.trained:

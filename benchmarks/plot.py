@@ -32,6 +32,17 @@ def draw_rollouts(axes: Axes, rows: Rows) -> None:
     axes.set(title="A decode step", xlabel="time, in multiples of the floor")
 
 
+def draw_engines(axes: Axes, rows: Rows) -> None:
+    over = {(row["case"], row["way"]): row["over_ours"] for row in rows if "over_ours" in row}
+    names = [name for name, way in over if way == "vLLM"]
+    for offset, way, label, colour in (-0.2, "vLLM", "wall time", PEER), (0.2, "vLLM, GPU time", "GPU time", OURS):
+        places, ratios = [place + offset for place in range(len(names))], [over[name, way] for name in names]
+        axes.bar_label(axes.barh(places, ratios, 0.38, color=colour, label=label), fmt="%.2fx", padding=3, fontsize=6)
+    axes.axvline(1, color=FLOOR, linewidth=1, linestyle="--", label="grpokern's wall time")
+    axes.set_yticks(range(len(names)), names, fontsize="small")
+    axes.set(title="A whole rollout on vLLM", xlabel="time, in multiples of grpokern's")
+
+
 def draw_steps(axes: Axes, rows: Rows) -> None:
     ways, reached = [row["way"].replace(", ", ",\n") for row in rows], [0.0] * len(rows)
     for phase, colour in PHASES.items():
@@ -67,11 +78,13 @@ def draw(results: dict[str, Any], path: Path) -> None:
     if rows := results.get("gsm8k", {}).get("rows"):
         draw_learning(rows, path.with_stem("gsm8k"))
     panels = {"rollout": draw_rollouts, "train_step": draw_steps}
+    if any(row["way"] == "vLLM, GPU time" for row in results.get("engines", {}).get("rows", [])):
+        panels = {"engines": draw_engines, "train_step": draw_steps}
     names = [name for name in panels if results.get(name, {}).get("rows")]
     if not names:
         print(f"No plot: it needs the table {' or '.join(panels)}")
         return
-    figure = Figure(figsize=(5.2 * len(names), 3.8), layout="constrained")
+    figure = Figure(figsize=(5.2 * len(names), 5.6 if "engines" in names else 3.8), layout="constrained")
     for name, axes in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):
         panels[name](axes, results[name]["rows"])
         axes.invert_yaxis()

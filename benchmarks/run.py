@@ -23,7 +23,7 @@ from plot import PLOT, RESULTS, draw
 
 HERE = Path(__file__).parent
 TABLES = [
-    *["rollout", "rollout_options", "ragged", "decode_attention", "sampler", "train_step", "scaling"],
+    *["engines", "rollout", "rollout_options", "ragged", "decode_attention", "sampler", "train_step", "scaling"],
     *["update", "update_rates", "training_attention", "trl_step", "logprob_gap", "learning", "rollout_cpu"],
     *["train_memory", "scaling_host", "turns", "shared_prefix", "families", "gsm8k"],
 ]

@@ -21,6 +21,9 @@ GPU = DEVICE.type == "cuda"
 SHAPES = {
     "qwen2.5-0.5b": ("qwen2", 896, 4864, 24, 14, 2, 64, True),
     "qwen2.5-1.5b": ("qwen2", 1536, 8960, 28, 12, 2, 128, True),
+    "qwen2.5-7b": ("qwen2", 3584, 18944, 28, 28, 4, 128, False),
+    "llama3.2-1b": ("llama", 2048, 8192, 16, 32, 8, 64, True),
+    "qwen3-0.6b": ("qwen3", 1024, 3072, 28, 16, 8, 128, True),
     "qwen3-1.7b": ("qwen3", 2048, 6144, 28, 16, 8, 128, True),
     "qwen3-4b": ("qwen3", 2560, 9728, 36, 32, 8, 128, True),
     "qwen3-8b": ("qwen3", 4096, 12288, 36, 32, 8, 128, False),
@@ -31,9 +34,13 @@ SHAPES = {
     "qwen3-30b-a3b": ("qwen3_moe", 2048, 6144, 48, 32, 4, 128, False),
     "tiny": ("qwen2", 128, 128, 1, 2, 1, 64, True),
 }
+_MROPE = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+_MROPE |= {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
 _OTHER_SETTINGS: dict[str, dict[str, Any]] = {
-    "qwen3.5-0.8b": {"vocab_size": 248320, "linear_num_value_heads": 16},
-    "qwen3.5-4b": {"vocab_size": 248320, "linear_num_value_heads": 32},
+    "qwen2.5-7b": {"vocab_size": 152064},
+    "llama3.2-1b": {"vocab_size": 128256},
+    "qwen3.5-0.8b": {"vocab_size": 248320, "linear_num_value_heads": 16, "rope_parameters": _MROPE},
+    "qwen3.5-4b": {"vocab_size": 248320, "linear_num_value_heads": 32, "rope_parameters": _MROPE},
     "gemma3-1b": {"vocab_size": 262144, "sliding_window": 512},
     "gemma4-e2b": {
         "vocab_size": 262144,
@@ -111,10 +118,11 @@ def in_4bit(model: Any) -> Any:
     return model
 
 
-def lora_config() -> Any:
-    from peft import LoraConfig
+def with_lora(model: Any) -> Any:
+    from peft import LoraConfig, get_peft_model
 
-    return LoraConfig(r=16, target_modules="all-linear")
+    with DEVICE:  # or each adapter would be drawn on the host
+        return get_peft_model(model, LoraConfig(r=16, target_modules="all-linear")).train(model.training)
 
 
 def rollout_of(model: Any, work: Workload) -> partial[grpokern.Rollout]:

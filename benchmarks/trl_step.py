@@ -1,4 +1,4 @@
-"""Time and peak memory of a whole GRPOTrainer step: stock, patched, with continuous batching, and with Liger.
+"""Time and peak memory of a whole GRPOTrainer step: stock, patched, with continuous batching, vLLM and Liger.
 
 The weights are random: fp32, or bf16 under LoRA of rank 16. Every completion has the full length, and the rest is
 TRL's default: bf16 autocast, gradient checkpointing, fused AdamW. The first step of each mode warms up and is left out.
@@ -30,13 +30,14 @@ from trl.trainer.grpo_config import GRPOConfig
 from trl.trainer.grpo_trainer import GRPOTrainer
 
 import grpokern
+import vllm_peer
 from grpokern._libraries import trl
 from grpokern._perf.workload import as_words, word_tokenizer
 from harness import record, wait_for_turn
-from shapes import DEVICE, GPU, SHAPES, build, lora_config
+from shapes import GPU, SHAPES, build, with_lora
 
 # In the order of running. Liger is last, since it changes transformers' classes for good.
-STEPS = {"patched": 6, "stock": 3, "batching": 3, "liger": 3}
+STEPS = {"patched": 6, "stock": 3, "batching": 3, "vllm": 5, "liger": 3}
 PARTS = ("rollout", "update", "optimizer", "rest")
 WORKLOADS: dict[str, dict[str, Any]] = {
     "gsm8k": {"shape": "qwen2.5-0.5b", "prompt_length": 128, "new_tokens": 256, "micro_batch": 16},
@@ -70,6 +71,22 @@ def zero_batching_caches() -> None:
             torch._foreach_zero_([*self.key_cache, *self.value_cache])
 
     kind.__init__ = start_zeroed
+
+
+def colocate_vllm(model: Any, args: argparse.Namespace, folder: str) -> dict[str, Any]:
+    """TRL's settings. vLLM starts on random weights, which TRL then overwrites, and with twice the cache it needs."""
+    config, model.name_or_path = model.config, folder
+    token_bytes = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    cache_bytes = 2 * token_bytes * args.prompts * (args.prompt_length + args.samples * args.new_tokens)
+    owner: Any = importlib.import_module("trl.generation.vllm_generation")
+    owner.LLM = partial(owner.LLM, kv_cache_memory_bytes=cache_bytes, **vllm_peer.save_config(args.shape, folder))
+    return {
+        "use_vllm": True,
+        "vllm_mode": "colocate",
+        "vllm_gpu_memory_utilization": 0.02,
+        "vllm_max_model_length": args.prompt_length + args.new_tokens,
+        "generation_kwargs": {"ignore_eos": True},
+    }
 
 
 def random_reward(completions: list[str], **_: Any) -> list[float | None]:
@@ -133,13 +150,8 @@ class Clock(TrainerCallback):
 def measure(mode: str, args: argparse.Namespace, folder: str) -> dict[str, float]:
     """The median step by its whole time."""
     model = build(args.shape)
-    if args.lora:
-        from peft import get_peft_model
-
-        with DEVICE:  # or each adapter would be drawn on the host
-            model = get_peft_model(model, lora_config())
-    else:
-        model = model.float()
+    peer = colocate_vllm(model, args, folder) if mode == "vllm" else {}
+    model = with_lora(model) if args.lora else model.float()
     vocab, steps = model.config.vocab_size, args.steps or STEPS[mode]
     prompts = [random.choices(range(1, vocab), k=args.prompt_length) for _ in range(steps * args.prompts)]
     config = GRPOConfig(
@@ -156,6 +168,7 @@ def measure(mode: str, args: argparse.Namespace, folder: str) -> dict[str, float
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
+        **peer,
     )
     clock = Clock(mode)
     trainer: Any = GRPOTrainer(
@@ -217,16 +230,17 @@ def main() -> None:
     zero_batching_caches()
     patched: dict[str, float] = {}
     for mode in (mode for mode in STEPS if mode in args.modes):
-        if mode == "liger" and (reason := why_no_liger()):
+        if reason := why_no_liger() if mode == "liger" else vllm_peer.why_missing() if mode == "vllm" else None:
             record(way=mode, skipped=reason)
             continue
+        held = torch.cuda.memory_allocated()  # by an earlier vLLM
         with tempfile.TemporaryDirectory() as folder:
             figures = measure(mode, args, folder)
         gc.collect()
         patched = figures if mode == "patched" else patched
         compared = [name for name in ("seconds", "update_seconds") if name in figures and patched]
         ratios = {name.replace("seconds", "over_patched"): figures[name] / patched[name] for name in compared}
-        record(way=mode, **figures, gib=torch.cuda.max_memory_allocated() / 2**30, **ratios)
+        record(way=mode, **figures, gib=(torch.cuda.max_memory_allocated() - held) / 2**30, **ratios)
 
 
 if __name__ == "__main__":

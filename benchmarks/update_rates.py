@@ -17,7 +17,7 @@ import grpokern
 from grpokern._perf.trace import busy_seconds, trace
 from grpokern._perf.workload import random_prompts
 from harness import record, wait_for_turn
-from shapes import DEVICE, GPU, Workload, build, lora_config
+from shapes import DEVICE, GPU, Workload, build, with_lora
 from timing import best_seconds
 
 
@@ -52,13 +52,7 @@ def warm_update(case: Case) -> tuple[Callable[[], None], int]:
     responses = random_prompts(model.config.vocab_size, work.rows, work.new_tokens)
     if case.checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    if case.lora:
-        from peft import get_peft_model
-
-        with DEVICE:  # or each adapter would be drawn on the host
-            model = get_peft_model(model, lora_config())
-    else:
-        model = model.float()
+    model = with_lora(model) if case.lora else model.float()
 
     def update() -> None:
         with torch.autocast(DEVICE.type, torch.bfloat16, enabled=GPU):

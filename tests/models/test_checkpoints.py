@@ -16,6 +16,7 @@ MODELS = os.environ.get("GRPOKERN_TEST_MODELS", "HuggingFaceTB/SmolLM2-135M-Inst
 pytestmark = [pytest.mark.checkpoint, pytest.mark.parametrize("name", MODELS)]
 
 
+@pytest.mark.slow
 def test_greedy_tokens_on_gsm8k_match_hf(name, gsm8k):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
@@ -44,6 +45,7 @@ def test_score_and_its_gradients_match_hf(name):
     assert_matches_stock(model, (out.prompt_ids, out.completion_ids))
 
 
+@pytest.mark.slow
 def test_4bit_logprobs_and_gradients_match_hf(name):
     pytest.importorskip("bitsandbytes")
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)

@@ -134,6 +134,7 @@ def test_the_rollout_to_trainer_ratio_is_one(tmp_path, backend, rollouts, cut, l
     assert gaps.exp().mean() == pytest.approx(1, abs=0.01)
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_100_steps_of_varying_shapes(tmp_path, backend, rollouts):
     draw, used = random.Random(0), []
 

@@ -5,11 +5,15 @@ import json
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import grpokern
+import mock_vllm
+from grpokern._perf.trace import Span
 
 
 @pytest.fixture
@@ -24,6 +28,7 @@ def run_tables(script, monkeypatch, folder, *arguments):
     return script("run").main(), json.loads((folder / "b.json").read_text())
 
 
+@pytest.mark.slow
 def test_a_table_is_written_and_drawn(script, monkeypatch, tmp_path):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     status, results = run_tables(script, monkeypatch, tmp_path, "train_step --workload tiny --ways eager")
@@ -68,7 +73,7 @@ def test_a_terminated_run_keeps_its_rows_and_leaves_no_process(script, monkeypat
 
 
 def rows_of(module, monkeypatch, flags):
-    if module.GPU:
+    if sys.modules["shapes"].GPU:
         pytest.skip("the CPU's run checks the script")
     rows = []
     monkeypatch.setattr(module, "record", lambda **row: rows.append(row))
@@ -94,11 +99,11 @@ def test_a_trl_step_is_split_into_its_parts(script, monkeypatch):
     module = script("trl_step")
     monkeypatch.setattr(module, "zero_batching_caches", lambda: None)
     flags = "--workload lora --shape tiny --prompts 2 --prompt-length 4 --new-tokens 4 --steps 2 --replay"
-    patched, stock, liger = rows_of(module, monkeypatch, f"{flags} --modes liger stock patched")
+    patched, stock, vllm, liger = rows_of(module, monkeypatch, f"{flags} --modes liger vllm stock patched")
     assert sum(patched[f"{part}_seconds"] for part in module.PARTS) == pytest.approx(patched["seconds"])
     assert stock["update_over_patched"] == stock["update_seconds"] / patched["update_seconds"]
     assert not stock.keys() & {"seconds", "rollout_seconds", "over_patched"}
-    assert liger.keys() == {"way", "skipped"}
+    assert liger.keys() == vllm.keys() == {"way", "skipped"}
 
 
 def test_the_shared_prefix_has_its_length_and_is_scored_once(script, monkeypatch):
@@ -125,6 +130,33 @@ def test_a_4bit_row_has_a_lower_floor_than_its_dense_twin_and_trains(script, mon
     dense, _, quantised, step = rows_of(module, monkeypatch, "--models dense tiny --train")
     assert quantised["floor"] < dense["floor"]
     assert 0 < step["rollout"] + step["update"] < step["step"]
+
+
+def test_engines_are_compared_on_the_same_work(script, monkeypatch, tmp_path):
+    pytest.importorskip("peft")
+    module, peer = script("engines"), script("vllm_peer")
+    monkeypatch.setattr(module, "measure_ceilings", lambda *_: {"bytes_per_second": 1e9})
+    assert rows_of(module, monkeypatch, "--cases tiny")[-1].keys() == {"way", "skipped"}
+
+    monkeypatch.setitem(sys.modules, "vllm", mock_vllm)
+    monkeypatch.setitem(sys.modules, "vllm.lora.request", SimpleNamespace(LoRARequest=lambda *given: given))
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # which the script sets, and this undoes
+    monkeypatch.setattr(peer, "why_missing", lambda: None)
+    monkeypatch.setattr(peer, "trace", lambda *_: ([Span(0, 2, "a"), Span(1, 3, "b"), Span(5, 6, "c")], []))
+    monkeypatch.setattr(module, "ProcessPoolExecutor", lambda workers, _: ThreadPoolExecutor(workers))
+    monkeypatch.setattr(module, "available_bytes", lambda _: 0)
+    rows = rows_of(module, monkeypatch, "--cases tiny tiny-turns")
+    seconds = {(row["case"], row["way"]): row["seconds"] for row in rows}
+    assert seconds["tiny", "vLLM, GPU time"] == seconds["tiny-turns", "vLLM, GPU time"] == 4
+    assert all(row["over_ours"] == row["seconds"] / seconds[row["case"], "grpokern"] for row in rows)
+    script("plot").draw({"engines": {"device": "CPU", "rows": rows}}, tmp_path / "b.svg")
+    assert "A whole rollout on vLLM" in (tmp_path / "b.svg").read_text()
+
+
+def test_peers_start_together_where_they_fit(script):
+    module = script("engines")
+    waves = module.waves([module.Peer([], 0, size) for size in (3, 12, 5, 6, 4, 1)], 10)
+    assert [[peer.bytes for peer in wave] for wave in waves] == [[12], [6, 4], [5, 3, 1]]
 
 
 def test_the_ragged_model_draws_its_lengths_and_counts_down(script):

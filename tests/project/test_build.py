@@ -219,6 +219,7 @@ def test_a_driver_older_than_the_build_is_explained(drivers):
     ("live", "only_on", "strict", "passes"),
     [(48, 800, True, False), (48, 900, True, False), (8, 800, True, True), (48, 800, False, True)],
 )
+@pytest.mark.slow
 def test_a_strict_build_refuses_a_kernel_that_spills(machine, tmp_path, live, only_on, strict, passes):
     home = os.environ.get("CUDA_HOME", "")
     if not shutil.which(f"{home}/bin/nvcc" if home else "nvcc"):

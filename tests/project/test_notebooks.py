@@ -10,6 +10,8 @@ from chat_model import save_chat_model
 
 nbclient = pytest.importorskip("nbclient")
 nbformat = pytest.importorskip("nbformat")
+AsyncKernelManager = pytest.importorskip("jupyter_client").AsyncKernelManager
+run_sync = pytest.importorskip("jupyter_core.utils").run_sync
 
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 # What a reader must get to see, besides the absence of errors.
@@ -41,6 +43,16 @@ def model_folder(tmp_path_factory):
     return save_chat_model(tmp_path_factory.mktemp("model"))
 
 
+@pytest.fixture(scope="module")
+def kernel(model_folder):
+    """One for all the notebooks, since imports take most of their time."""
+    manager = AsyncKernelManager()
+    env = os.environ | {"GRPOKERN_NOTEBOOK_MODEL": model_folder, "HF_HUB_OFFLINE": "1"}
+    run_sync(manager.start_kernel)(env=env)
+    yield manager
+    run_sync(manager.shutdown_kernel)(now=True)
+
+
 @every_notebook
 def test_it_is_stored_clean_and_its_links_hold(path):
     notebook = nbformat.read(path, as_version=4)
@@ -53,12 +65,14 @@ def test_it_is_stored_clean_and_its_links_hold(path):
 
 
 @every_notebook
-def test_it_runs(path, model_folder, tmp_path):
+def test_it_runs(path, kernel, tmp_path):
     notebook = nbformat.read(path, as_version=4)
     if "trl import" in path.read_text():
         pytest.importorskip("trl")
-    env = os.environ | {"GRPOKERN_NOTEBOOK_MODEL": model_folder, "HF_HUB_OFFLINE": "1"}
-    nbclient.NotebookClient(notebook).execute(cwd=tmp_path, env=env)
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(f"%reset -f\n%cd -q {tmp_path}"))
+    client = nbclient.NotebookClient(notebook, km=kernel)
+    client.execute()
+    client.kc.stop_channels()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     # `%run` prints a command's traceback or exit status, and lets the cell pass.
     assert not [output for output in outputs if output.output_type == "error"]

@@ -243,6 +243,7 @@ def test_math500_loads_and_its_golds_match_themselves(math500, no_math_verify):
         assert reward([rf"So it is $\boxed{{{gold}}}$." for gold in golds], golds) == [1] * 500
 
 
+@pytest.mark.slow
 def test_math500_golds_match_when_respelt_and_not_when_changed(math500):
     golds = [json.loads(line)["answer"] for line in math500.read_text(encoding="utf-8").splitlines()]
     assert [gold for gold in golds if not math_reward([rf"\boxed{{\displaystyle {gold}}}"], [gold])[0]] == []

@@ -110,6 +110,7 @@ signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 @pytest.mark.parametrize("work", ["signal.pause()", f"math_reward([{TOWER!r}], [9])"], ids=["idle", "busy"])
+@pytest.mark.slow
 def test_the_worker_ends_with_its_parent(tmp_path, work):
     result = run(f"math_reward(['x'], ['y'])\nsignal.alarm(1)\n{work}", tmp_path)
     assert (result.stderr, result.returncode) == ("", -signal.SIGALRM)

@@ -85,6 +85,7 @@ def test_distribution_and_logprobs(target, options):
     torch.testing.assert_close(logprobs.double(), expected, atol=2e-5, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_far_tail_of_a_large_vocabulary_keeps_its_mass(backend):
     # Each tail token is 17.5 nats down, past the 16.6 that 24 bits of noise can make up.
     logits = torch.full((151_936,), -17.5)
@@ -218,6 +219,7 @@ def test_a_vocabulary_whose_sums_outgrow_shared_memory(gpu, vocab, options):
 
 
 @pytest.mark.parametrize("options", [{}, {"top_p": 0.9}], ids=str)
+@pytest.mark.slow
 def test_the_mass_of_2_to_the_24_equal_tokens_does_not_wrap(backend, options):
     steps = 4 if backend.device.type == "cuda" else 1  # few draws, but this seed's reach every quarter
     tokens, _ = draw(fixed_model(backend, torch.zeros(2**24))[0], 8, steps, seed=9, **options)

@@ -327,6 +327,7 @@ def test_the_ordinary_path_leaves_nothing_behind(monkeypatch):
 
 
 @pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.slow
 def test_memory_is_flat_over_200_steps(backend, lora):
     on_gpu = backend.device.type == "cuda"
     model = checkpointed(tiny_model("qwen3", backend, num_hidden_layers=2 if on_gpu else 1), offload=lora)

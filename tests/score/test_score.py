@@ -250,6 +250,7 @@ def hook_layers(model):
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.slow
 def test_compiled_layers_on_their_own_modules_serve_every_length(checkpointing):
     model = hook_layers(tiny_model("qwen2", num_hidden_layers=1).train())
     if checkpointing:
@@ -259,6 +260,7 @@ def test_compiled_layers_on_their_own_modules_serve_every_length(checkpointing):
     assert_compiles_once(model, tiny_model("qwen2", num_hidden_layers=1))
 
 
+@pytest.mark.slow
 def test_a_compiled_forward_runs_on_the_models_own_modules():
     model = tiny_model("qwen2", num_hidden_layers=1)
     model.forward = torch.compile(model.forward, backend="aot_eager", dynamic=True, fullgraph=True)

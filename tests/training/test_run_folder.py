@@ -85,6 +85,7 @@ grpo.train(long_config(small_config(*sys.argv[1:])), low_token, ROWS)
 """
 
 
+@pytest.mark.slow
 def test_sigkill_during_a_save(config, tmp_path):
     paths = os.pathsep.join([str(Path(__file__).parent), *sys.path])
     environment = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": str(torch.get_num_threads())}

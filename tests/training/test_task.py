@@ -222,6 +222,7 @@ def test_trl_s_rewards_take_text_problems_and_bare_answers(column):
     assert seen == texts
 
 
+@pytest.mark.slow
 def test_trl_s_accuracy_reward_on_math500():
     pytest.importorskip("trl.rewards")
     path = Path(__file__).parents[3] / "shared" / "data" / "math" / "math500.jsonl"
