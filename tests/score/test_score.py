@@ -41,8 +41,9 @@ def stock(model, prompts, completions, temperature=1.0):
     """Log-probs and entropies from a right-padded batch with whole logits, shaped as score() shapes them."""
     rows = [torch.tensor(prompt + completion) for prompt, completion in zip(prompts, completions, strict=True)]
     ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(next(model.parameters()).device)
-    log_p = (model(input_ids=ids, use_cache=False).logits[:, :-1].float() / temperature).log_softmax(-1)
-    both = torch.stack([log_p.gather(-1, ids[:, 1:, None])[..., 0], -(log_p.exp() * log_p).sum(-1)], -1)
+    # Over a real vocabulary, torch's fp32 softmax alone puts gradients 4e-4 from the exact ones.
+    log_p = (model(input_ids=ids, use_cache=False).logits[:, :-1].double() / temperature).log_softmax(-1)
+    both = torch.stack([log_p.gather(-1, ids[:, 1:, None])[..., 0], -(log_p.exp() * log_p).sum(-1)], -1).float()
     spans = [both[i, len(prompts[i]) - 1 : len(row) - 1] for i, row in enumerate(rows)]
     return torch.nn.utils.rnn.pad_sequence(spans, batch_first=True).unbind(-1)
 
