@@ -67,7 +67,7 @@ template <typename T, typename H, int WARPS> struct WarpAttention {
             mma_16x8x16<T>(s[0], q[k], b[0], b[1]);
             mma_16x8x16<T>(s[1], q[k], b[2], b[3]);
         }
-        if constexpr (SLICES < H >> 1) add_slices(s);
+        if constexpr (SLICES<H> != 1) add_slices(s);
         float x[2][4];
         keys -= lane % 4 * 2, position += lane % 4 * 2;
 #pragma unroll
