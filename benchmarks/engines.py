@@ -64,8 +64,7 @@ def run_ours(names: list[str], bandwidth: float, seconds: dict[str, float]) -> P
         seconds[name], last = time_ours(model, case)
         report(name, "grpokern", seconds[name], seconds)
         if case.turns == 1:
-            touched = 0 if last.experts is None else experts_touched(last.experts)
-            floor = case.work.new_tokens * step_cost(model, case.work, touched).minimum / bandwidth
+            floor = case.work.new_tokens * step_cost(model, case.work, experts_touched(last)).minimum / bandwidth
             report(name, "floor", floor, seconds)
         cache_bytes = max(cache_bytes, last.stats.kv_cache_bytes)
     # So that vLLM never has to preempt. With recurrent layers it pads every page to the size of a state.

@@ -41,7 +41,7 @@ def time_rollout(name: str, model: Any, work: Workload, bandwidth: float) -> Non
     rollout, results = rollout_of(model, work), []
     rollout(max_new_tokens=16)
     seconds = seconds_of(lambda: results.append(rollout()), DEVICE)
-    touched = 0 if results[0].experts is None else experts_touched(results[0].experts)
+    touched = experts_touched(results[0])
     floor = work.new_tokens * step_cost(model, work, touched).minimum / bandwidth
     record(
         model=name, rows=work.rows, seconds=seconds, floor=floor, **({"experts_touched": touched} if touched else {})

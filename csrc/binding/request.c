@@ -5,6 +5,7 @@
 
 #include <float.h>
 #include <math.h>
+#include <string.h>
 
 /* `pair` is (items, ends): lists laid end to end. Each must have at least `shortest` items. */
 static gk_strings lists_of(gk_call *call, PyObject *pair, const char *name, int element, int32_t shortest) {
@@ -129,18 +130,19 @@ PyObject *gk_packed_ids(PyObject *Py_UNUSED(module), PyObject *ids) {
 
 static void *row_at(PyObject *array, int32_t row) { return PyArray_GETPTR1((PyArrayObject *)array, row); }
 
-/* [rows, longest, layers, top_k] with -1 past a row's end, or None. */
-static PyObject *choices_of(const gk_request *request, npy_intp longest) {
+/* For each row, [its tokens but the last, layers, top_k]. Or None. */
+static PyObject *choices_of(const gk_request *request) {
     if (request->sparse_layers == 0) Py_RETURN_NONE;
-    npy_intp shape[4] = {request->sample_count, longest, request->sparse_layers, request->top_k};
-    PyObject *array = PyArray_EMPTY(4, shape, NPY_INT16, 0);
-    for (int32_t i = 0; array && i < request->sample_count; i++) {
+    PyObject *rows = PyList_New(request->sample_count);
+    for (int32_t i = 0; rows && i < request->sample_count; i++) {
         const gk_sample *sample = &request->samples[i];
-        int16_t *row = row_at(array, i);
-        for (int64_t j = 0; j < longest * shape[2] * shape[3]; j++)
-            row[j] = (int16_t)(j < sample->choices.count ? sample->choices.at[j] : -1);
+        npy_intp shape[3] = {sample->prompt->length - 1 + sample->draws.count, request->sparse_layers, request->top_k};
+        PyObject *array = PyArray_EMPTY(3, shape, NPY_INT16, 0);
+        for (int32_t at = 0; array && at < shape[0]; at++)
+            memcpy(row_at(array, at), gk_sample_choices(sample, at), (size_t)(shape[1] * shape[2]) * sizeof(int16_t));
+        if (!array || PyList_SetItem(rows, i, array) < 0) Py_CLEAR(rows);
     }
-    return array;
+    return rows;
 }
 
 PyObject *gk_results_of(const gk_request *request) {
@@ -165,6 +167,5 @@ PyObject *gk_results_of(const gk_request *request) {
     return Py_BuildValue("(NNNN{sLsLsLsLsLsL}LN)", tokens, logprobs, lengths, truncated, "tokens", (long long)s->tokens,
                          "prefill_tokens", (long long)s->prefill_tokens, "cached_tokens", (long long)s->cached_tokens,
                          "steps", (long long)s->steps, "preemptions", (long long)s->preemptions, "kv_cache_bytes",
-                         (long long)s->cache_bytes, (long long)s->step_ns,
-                         truncated ? choices_of(request, shape[1]) : NULL);
+                         (long long)s->cache_bytes, (long long)s->step_ns, truncated ? choices_of(request) : NULL);
 }

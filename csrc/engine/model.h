@@ -17,6 +17,7 @@ typedef struct {
     int32_t page_count;
     int64_t prompt_keys;   /* that a decode step's plan reads for each KV head */
     float inv_temperature; /* of every row in a decode step, or 0 if they differ */
+    int32_t *choices;      /* of a prefill chunk's experts: [sparse layers, tokens, top_k] */
     /* Of a decode step, as gk_route_params has them. */
     const gk_row *rows;
     int16_t *rings;

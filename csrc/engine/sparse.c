@@ -38,7 +38,9 @@ gk_status gk_run_experts(gk_forward *f, const gk_layer *layer, int32_t first, in
     const gk_pass *pass = f->pass;
     const layout at = lay_out(m, rows);
     char *room = pass->workspace + f->at.experts, *x = gk_row_of(f, f->at.hidden, first, m->width);
-    const gk_routes routes = {(int32_t *)(room + at.experts),
+    int32_t *chosen = f->decode ? (int32_t *)(room + at.experts)
+                                : pass->choices + (int64_t)e->first_choice * pass->tokens + (int64_t)first * e->top_k;
+    const gk_routes routes = {chosen,
                               (float *)(room + at.weights),
                               (int32_t *)(room + at.order),
                               (int32_t *)(room + at.starts),

@@ -3,15 +3,19 @@
 import copy
 from contextlib import contextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
 import grpokern
 from grpokern import UnsupportedError, grpo
+from grpokern._patch import replay as recorder
 from grpokern._score import experts as scoring
+from grpokern.training._episodes.play import Episode
 from hub import hub  # noqa: F401
 from models import assert_follows, page_bytes, random_prompts, state_pages, tiny_model
 from passes import layer_calls
@@ -30,13 +34,13 @@ def routers(model):
 
 @contextmanager
 def steered(model, choices):
-    """Stock's routers take choices[layer], [tokens, top_k], for the last tokens of their input."""
+    """Stock's routers take choices[layer], [tokens, top_k], except where they are -1."""
 
     def hook_for(given):
         def hook(router, _, results):
             in_order = results[0].is_floating_point()
             logits, weights, picked = results if in_order else results[::-1]
-            picked = torch.cat([picked[: len(picked) - len(given)], given.to(picked)])
+            picked = given.to(picked).where(given.to(picked) >= 0, picked)
             taken = logits.float().softmax(1).gather(1, picked)
             taken = taken / taken.sum(1, keepdim=True) if getattr(router, "norm_topk_prob", True) else taken
             return (logits, taken.to(weights), picked)[:: 1 if in_order else -1]
@@ -55,7 +59,7 @@ def steered_logprobs(model, prompts, completions, experts):
     rows = []
     for prompt, completion, choices in zip(prompts, completions, experts, strict=True):
         ids = torch.tensor([prompt + completion], device=model.device)
-        with steered(model, choices[: len(completion)].transpose(0, 1)):
+        with steered(model, choices[: ids.shape[1] - 1].transpose(0, 1)):
             logits = model(ids[:, :-1], use_cache=False).logits[0, len(prompt) - 1 :].float()
         rows.append(logits.log_softmax(-1).gather(1, ids[0, len(prompt) :, None])[:, 0])
     return torch.cat(rows)
@@ -63,7 +67,7 @@ def steered_logprobs(model, prompts, completions, experts):
 
 @torch.no_grad()
 def assert_follows_its_choices(model, out):
-    """With prompts of one token, no choice is left for rounding to change, so the errors are all rounding's."""
+    """No choice that counts is left for rounding to change, so the errors are all rounding's."""
     rows = out.prompt_ids, out.completion_ids, out.experts
     exact = steered_logprobs(copy.deepcopy(model).float(), *rows)
     ours, theirs = (out.logprobs[out.mask] - exact).abs(), (steered_logprobs(model, *rows) - exact).abs()
@@ -75,19 +79,78 @@ def with_lora_on_experts(model, **options):
     return with_lora(model, target_modules=["q_proj"], target_parameters=targets, **options)
 
 
-@every_family
-def test_a_rollout_records_the_choices_of_stocks_routers(family):
-    model, seen = tiny_model(family), []
-    room = (6 + 3 * state_pages(model)) * page_bytes(model)
-    out = grpokern.generate(model, random_prompts(5, 20), n=2, max_new_tokens=[37, 9], kv_cache_bytes=room)
-    assert out.experts.dtype == torch.int16 and (out.stats.preemptions > 0 or state_pages(model))
-    assert (out.experts[~out.mask] == -1).all()
-    for router in routers(model):
+def assert_stocks_choices(model, out):
+    """In fp32 the routers choose alike. Only the last layer's, before the sampling begins, may be missing."""
+    seen = []
+    hooks = [
         router.register_forward_hook(lambda _, __, results: seen.extend(x for x in results if x.dtype == torch.int64))
+        for router in routers(model)
+    ]
     for prompt, completion, choices in zip(out.prompt_ids, out.completion_ids, out.experts, strict=True):
         seen.clear()
         model(torch.tensor([prompt + completion[:-1]]))
-        assert torch.stack(seen, 1)[len(prompt) - 1 :].equal(choices[: len(completion)].long())
+        expected, missing = torch.stack(seen, 1).short(), choices < 0
+        assert not missing[:, :-1].any() and not missing[len(prompt) - 1 :].any()
+        assert choices.dtype == torch.int16 and choices.equal(expected.masked_fill(missing, -1))
+    for hook in hooks:
+        hook.remove()
+
+
+@every_family
+def test_a_rollout_records_the_choices_of_stocks_routers(family):
+    model = tiny_model(family)
+    room = (6 + 3 * state_pages(model)) * page_bytes(model)
+    out = grpokern.generate(model, random_prompts(5, 20, 1), n=2, max_new_tokens=[37, 9, 2], kv_cache_bytes=room)
+    assert out.stats.preemptions > 0 or state_pages(model)
+    assert_stocks_choices(model, out)
+
+
+@every_family
+@pytest.mark.parametrize("pages", [None, 14], ids=["roomy", "evicting"])
+def test_cached_tokens_bring_their_choices(family, pages):
+    model, (system, *questions) = tiny_model(family), random_prompts(37, 3, 16, 21)
+    room = pages and (pages + 5 * state_pages(model)) * page_bytes(model)
+    prompts, cached = [system + question for question in questions], 0
+    with grpokern.Engine(model, kv_cache_bytes=room) as engine:
+        for turn in range(3):
+            out = engine.generate(prompts, n=1 + (turn == 0), max_new_tokens=27, seed=turn)
+            assert_stocks_choices(model, out)
+            cached += out.stats.cached_tokens
+            prompts = [
+                [*prompt, *said, 7, 8, 9] for prompt, said in zip(out.prompt_ids, out.completion_ids, strict=True)
+            ]
+    assert cached > 200
+
+
+def test_a_prompt_of_several_chunks_and_blocks(backend):
+    model = tiny_model("qwen3_moe", backend)
+    sizes = (4200, 70, 3000) if backend.device.type == "cuda" else (700, 70, 300)
+    out = grpokern.generate(model, random_prompts(*sizes), max_new_tokens=8)
+    assert all((choices[:, 0] >= 0).all() for choices in out.experts)
+    assert_stocks_choices(model, out) if backend.dtype == torch.float32 else assert_follows_its_choices(model, out)
+
+
+def test_a_turn_that_is_computed_again_keeps_the_choices_that_sampled_it():
+    def turn(prompt, said, choice):
+        choices = np.full((len(prompt + said) - 1, 1, 1), choice, np.int16)
+        drawn = SimpleNamespace(tokens=np.array([said], np.int32), lengths=[len(said)], experts=[choices])
+        recorder.record([np.array(prompt, np.int32)], drawn)
+        episode.add_experts(torch.from_numpy(choices))
+
+    model, kept, episode = tiny_model("qwen3_moe"), recorder.Replay(), Episode(None, [], [])
+    with kept.recording(model):
+        turn([1, 2], [3, 4], 0), turn([1, 2, 3, 4, 5], [6], 1), turn([1, 2, 3, 4, 5, 6, 7], [8, 9], 2)
+    whole, strayed = kept.choices(model, [[1, 2]] * 2, [[3, 4, 5, 6, 7, 8, 9], [3, 4, 5, 0]])
+    assert whole[:-1].ravel().tolist() == episode.experts.ravel().tolist() == [0, 0, 0, 1, 1, 2, 2, 2]
+    assert strayed.ravel().tolist() == [0, 0, 0, -1, -1, -1]
+
+
+def test_a_shared_token_takes_the_choices_of_the_row_that_sampled_it():
+    model, rows = tiny_model("qwen3_moe"), ([[1], [1, 2, 3]], [[2, 3, 4], [4]])
+    sampled, given = torch.tensor([0, 1]).expand(3, 2, 2), torch.tensor([2, 3]).expand(3, 2, 2).clone()
+    given[2] = sampled[2]
+    alone = grpokern.score(model, [[1]], [[2, 3, 4]], experts=[sampled]).logprobs[0]
+    torch.testing.assert_close(grpokern.score(model, *rows, experts=[sampled, given]).logprobs[0], alone)
 
 
 @pytest.mark.parametrize(("count", "top_k", "rows"), [(9, 2, 3), (131, 5, 40), (7, 3, 150), (2, 2, 20)], ids=str)
@@ -116,7 +179,7 @@ def test_an_expert_that_gets_no_token_is_not_read(target):
     model = tiny_model("qwen3_moe", target, num_experts=64, num_experts_per_tok=2)
     options = {"n": 2, "max_new_tokens": 6, "seed": 0}
     out = grpokern.generate(model, [[5]], **options)
-    for layer, choices in zip(model.model.layers[::2], out.experts.permute(2, 0, 1, 3), strict=True):
+    for layer, choices in zip(model.model.layers[::2], torch.cat(out.experts).unbind(1), strict=True):
         idle = sorted(set(range(64)) - set(choices.flatten().tolist()))
         layer.mlp.experts.gate_up_proj.data[idle] = layer.mlp.experts.down_proj.data[idle] = torch.nan
     assert grpokern.generate(model, [[5]], **options).logprobs.equal(out.logprobs)
@@ -132,14 +195,14 @@ def test_adapters_on_the_experts_and_the_router(backend, family):
             assert_matches_stock(checkpointed(model), ragged())
         assert calls["recomputing"]
     else:
-        assert_follows_its_choices(model, grpokern.generate(model, random_prompts(1, 1), n=2, max_new_tokens=30))
+        assert_follows_its_choices(model, grpokern.generate(model, random_prompts(1, 25), n=2, max_new_tokens=30))
 
 
 @every_family
 @pytest.mark.parametrize("checkpointing", [False, True], ids=["saved", "checkpointed"])
 def test_score_takes_the_choices_that_it_is_given(family, checkpointing):
     model, prompts, completions = tiny_model(family), random_prompts(4, 9), random_prompts(7, 3)
-    shape = 2, 7, len(routers(model)), routers(model)[0].top_k
+    shape = 2, 11, len(routers(model)), routers(model)[0].top_k
     choices = torch.rand(*shape[:3], 6).argsort()[..., : shape[3]]
     expected = steered_logprobs(model, prompts, completions, choices)
     expected_gradients = gradients(model, expected.sum())
@@ -154,7 +217,7 @@ def test_score_takes_the_choices_that_it_is_given(family, checkpointing):
 
 def test_replay_narrows_the_gap_to_the_rollout(backend):
     model = tiny_model("qwen3_moe", backend, num_experts=32, num_experts_per_tok=2, norm_topk_prob=True).bfloat16()
-    out = grpokern.generate(model, random_prompts(1, 1), n=8, max_new_tokens=40)
+    out = grpokern.generate(model, random_prompts(1, 30), n=8, max_new_tokens=40)
     free, replayed = (
         (grpokern.score(model, out.prompt_ids, out.completion_ids, experts=x).logprobs - out.logprobs).abs()
         for x in (None, out.experts)

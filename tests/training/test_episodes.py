@@ -64,8 +64,9 @@ def test_each_turn_of_an_episode_is_replayed_in_its_place(config, tmp_path):
     setup = prepare(replace(config, model=str(tmp_path / "sparse")))
     batch = play(setup)
     assert max(map(len, batch.turns)) == 3
-    for choices, own in zip(batch.experts, batch.mask, strict=True):
-        assert (choices >= 0).flatten(1).all(1).equal(own[: len(choices)])
+    for choices, prompt, own in zip(batch.experts, batch.prompt_ids, batch.mask, strict=True):
+        made = (choices >= 0).all(2)
+        assert made[:, 0].all() and made[len(prompt) - 1 :, 1].equal(own[: len(made) - len(prompt) + 1])
     # In fp32 the router chooses the same again, so choices that were out of place would show.
     replayed = grpokern.score(setup.model, batch.prompt_ids, batch.completion_ids, experts=batch.experts).logprobs
     torch.testing.assert_close(replayed[batch.mask], batch.logprobs[batch.mask], atol=1e-4, rtol=0)

@@ -19,7 +19,7 @@ gk_status gk_engine_load(gk_context *ctx, gk_engine *e, const gk_model *m) {
         return gk_fail(ctx, GK_INVALID, "model: it is not the one that the engine's cache was made for");
     }
     GK_TRY(gk_scheduler_init(ctx, &e->scheduler, (int32_t)gk_min(e->most_rows, ctx->backend->max_rows)));
-    e->scheduler.tree.state_pages = gk_state_pages(m);
+    e->scheduler.tree.state_pages = gk_state_pages(m), e->scheduler.tree.choice_width = gk_choices(m);
     e->scheduler.marks = e->sizing.keeps && gk_state_pages(m) > 0;
     e->model = *m;
     e->decoder.model = &e->model, e->decoder.memory = &e->memory;
@@ -144,6 +144,7 @@ static bool collect_all(gk_context *ctx, gk_engine *e) {
     for (int64_t i = 0; i < d->riders.count; i++) {
         gk_request *request = riders[i].sample->request;
         request->on_trial = request->spoiled;
+        if (request->spoiled) riders[i].sample->prompt->choices.count = 0; /* so that the trial's replace them */
         spoiled |= request->spoiled;
     }
     if (spoiled) gk_scheduler_retry(&e->scheduler);

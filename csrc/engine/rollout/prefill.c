@@ -7,6 +7,7 @@
  */
 #include "prefill.h"
 
+#include "choices.h"
 #include "engine/segments.h"
 #include "states.h"
 
@@ -79,6 +80,7 @@ static gk_chunk put_chunk(input *in, gk_pass *pass, const plans *p) {
     const chunk *c = in->of;
     gk_chunk placed = {.store.tokens = pass->tokens};
     pass->inputs = PUT(in, c->inputs);
+    pass->choices = put(in, NULL, (size_t)pass->tokens * (size_t)gk_choices(c->model) * sizeof(int32_t));
     placed.store.positions = PUT(in, c->positions);
     placed.store.slots = PUT(in, c->slots);
     placed.whole = put_attention(in, &p->whole, c->model->heads[0], c->lent_slots.at);
@@ -107,7 +109,9 @@ static gk_status run_planned(chunk *c, const plans *p) {
     pass.workspace = gk_memory_at(c->memory, GK_WORKSPACE);
     in = (input){.of = c, .device = gk_memory_at(c->memory, GK_CHUNK_INPUT)};
     const gk_chunk placed = put_chunk(&in, &pass, p);
-    return in.status == GK_OK ? gk_model_prefill(ctx, c->model, &pass, &placed) : in.status;
+    GK_TRY(in.status);
+    GK_TRY(gk_model_prefill(ctx, c->model, &pass, &placed));
+    return gk_store_choices(ctx, c->tree, c->model, &pass, c->slots.at);
 }
 
 static gk_status plan_for(const chunk *c, gk_dualkv_plan *plan, gk_dualkv_shape shape, gk_head_shape heads) {
@@ -154,6 +158,7 @@ static gk_status flush(chunk *c) {
     if (c->inputs.count > 0 || c->states.planned.count > 0) GK_TRY(run(c));
     for (int64_t i = 0; i < c->pieces.count; i++) {
         c->pieces.at[i].sample->ready = true;
+        gk_note_prompt_choices(c->tree, c->pieces.at[i].sample->prompt);
         c->pieces.at[i].sample->request->stats.prefill_tokens += c->pieces.at[i].tokens;
         if (c->scheduler->marks) gk_drop_superseded(c->tree, c->pieces.at[i].sample->own.parent);
     }

@@ -75,8 +75,10 @@ static gk_status upload_tables(gk_context *ctx, gk_request *request, const gk_mo
 }
 
 gk_status gk_request_prepare(gk_context *ctx, gk_request *request, const gk_model *m, gk_memory *memory) {
-    for (const gk_prompt *p = request->prompts; p < request->prompts + request->prompt_count; p++)
+    for (gk_prompt *p = request->prompts; p < request->prompts + request->prompt_count; p++) {
         GK_TRY(check_tokens(ctx, "prompts", p->tokens - p->padding, p->padding + p->length, m->vocab));
+        GK_RESERVE(ctx, p->choices, (int64_t)(p->length - 1) * gk_choices(m));
+    }
     GK_TRY(check_tokens(ctx, "logit_bias", request->biased, request->bias_count, m->vocab));
     if (request->sampling.top_k >= m->vocab) request->sampling.top_k = 0;
     return upload_tables(ctx, request, m, memory);
@@ -85,6 +87,7 @@ gk_status gk_request_prepare(gk_context *ctx, gk_request *request, const gk_mode
 void gk_request_destroy(gk_request *request) {
     for (int32_t i = 0; i < request->sample_count; i++)
         free(request->samples[i].draws.at), free(request->samples[i].choices.at);
+    for (int32_t i = 0; i < request->prompt_count; i++) free(request->prompts[i].choices.at);
     free(request->samples);
     free(request->prompts);
 }

@@ -18,9 +18,10 @@ typedef struct {
     int32_t length;  /* 1 or more */
     int32_t padding; /* tokens before `tokens`, which only the repetition penalty sees */
 
-    gk_sequence path; /* its nodes, while any of its samples runs */
-    int32_t running;  /* samples */
-    bool counted;     /* in cached_tokens */
+    gk_sequence path;          /* its nodes, while any of its samples runs */
+    int32_t running;           /* samples */
+    bool counted;              /* in cached_tokens */
+    GK_ARRAY(int16_t) choices; /* of experts, for each token but the last. -1 in a layer that prefill skips */
 } gk_prompt;
 
 typedef struct gk_sample {
@@ -80,6 +81,13 @@ static inline int32_t gk_sample_token(const gk_sample *sample, int64_t position)
 /* Its token at `index` of its own pages: the prompt's last token, then its draws. */
 static inline int32_t gk_sample_input(const gk_sample *sample, int64_t index) {
     return gk_sample_token(sample, sample->prompt->length - 1 + index);
+}
+
+/* The choices at this position of the whole sequence, of a model with experts. */
+static inline const int16_t *gk_sample_choices(const gk_sample *sample, int64_t position) {
+    const int64_t width = (int64_t)sample->request->sparse_layers * sample->request->top_k;
+    const int64_t own = position - (sample->prompt->length - 1);
+    return own < 0 ? sample->prompt->choices.at + position * width : sample->choices.at + own * width;
 }
 
 static inline int64_t gk_prompt_pages(const gk_prompt *prompt) { return gk_pages_for(prompt->length - 1); }

@@ -1,5 +1,7 @@
 #include "scheduler.h"
 
+#include <string.h>
+
 gk_status gk_scheduler_init(gk_context *ctx, gk_scheduler *s, int32_t max_rows) {
     /* NOLINTNEXTLINE(bugprone-sizeof-expression): the items are pointers */
     GK_RESERVE(ctx, s->running, max_rows);
@@ -184,6 +186,11 @@ static int32_t graft_sample(gk_tree *tree, gk_sample *sample) {
         for (int32_t i = 0; i < GK_PAGE; i++)
             tokens[i] = gk_sample_token(sample, (int64_t)(full + taken) * GK_PAGE + i);
         last = gk_tree_adopt(tree, last, tokens, sample->own.pages.at[taken]);
+        for (int64_t i = 0; tree->choice_width > 0 && last == sample->own.pages.at[taken] && i < GK_PAGE; i++) {
+            memcpy(gk_slot_choices(tree, (int64_t)last * GK_PAGE + i),
+                   gk_sample_choices(sample, (int64_t)(full + taken) * GK_PAGE + i),
+                   (size_t)tree->choice_width * sizeof(int16_t));
+        }
         if (sample->marked == (full + taken + 1) * GK_PAGE) gk_tree_attach(tree, last, &sample->mark);
     }
     gk_tree_let_go(tree, last, anchor);

@@ -123,6 +123,7 @@ gk_status gk_tree_grow(gk_context *ctx, gk_tree *tree, int32_t page_count) {
     while (buckets < page_count) buckets *= 2;
     GK_RESERVE(ctx, tree->nodes, page_count);
     GK_RESERVE(ctx, tree->buckets, buckets);
+    GK_RESERVE(ctx, tree->choices, (int64_t)page_count * GK_PAGE * tree->choice_width);
     GK_TRY(gk_cache_grow(ctx, &tree->cache, page_count));
 
     for (tree->buckets.count = 0; tree->buckets.count < buckets;) tree->buckets.at[tree->buckets.count++] = GK_NO_PAGE;
@@ -138,6 +139,7 @@ void gk_tree_destroy(gk_tree *tree) {
     gk_cache_destroy(&tree->cache);
     free(tree->nodes.at);
     free(tree->buckets.at);
+    free(tree->choices.at);
     *tree = (gk_tree){0};
 }
 

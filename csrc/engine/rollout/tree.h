@@ -33,7 +33,13 @@ typedef struct {
     int32_t idle, oldest, newest;
     int32_t state_pages; /* of one state, or 0. Set before it is used */
     int32_t snapshots;
+    int32_t choice_width;      /* the experts' choices behind one key, or 0. Set before it is used */
+    GK_ARRAY(int16_t) choices; /* by slot, for nodes that are stored */
 } gk_tree;
+
+static inline int16_t *gk_slot_choices(const gk_tree *tree, int64_t slot) {
+    return tree->choices.at + slot * tree->choice_width;
+}
 
 /* Pages that are free, or can be made so. */
 static inline int64_t gk_tree_room(const gk_tree *tree) {

@@ -14,14 +14,28 @@ from grpokern._models.decoder import inner_model
 from grpokern._rollout.request import Drawn
 
 Choices = NDArray[np.int16]
-Record = dict[bytes, Choices]  # of a turn's new tokens, by all its tokens
+Record = dict[bytes, Choices]  # by all of a turn's tokens: its choices from where the turn before it left off
 _recording: ContextVar[Record | None] = ContextVar("recording", default=None)
 
 
 def record(prompts: Sequence[NDArray[np.int32]], drawn: Drawn) -> None:
-    if (kept := _recording.get()) is not None and drawn.experts is not None:
-        for prompt, tokens, choices, length in zip(prompts, drawn.tokens, drawn.experts, drawn.lengths, strict=True):
-            kept[prompt.tobytes() + tokens[:length].tobytes()] = choices[:length]
+    if (kept := _recording.get()) is None or drawn.experts is None:
+        return
+    ends = _ends(kept)
+    for prompt, tokens, choices, length in zip(prompts, drawn.tokens, drawn.experts, drawn.lengths, strict=True):
+        known, _ = next(_turns_in(prompt, kept, ends), (0, None))
+        kept[prompt.tobytes() + tokens[:length].tobytes()] = choices[known:].copy()
+
+
+def _ends(kept: Record) -> list[int]:
+    return sorted({len(key) // 4 for key in kept}, reverse=True)
+
+
+def _turns_in(ids: NDArray[np.int32], kept: Record, ends: list[int]) -> Iterator[tuple[int, Choices]]:
+    """For each that `ids` begins with, latest first: the position before which its choices stop, and those."""
+    for end in ends:
+        if end <= len(ids) and (made := kept.get(ids[:end].tobytes())) is not None:
+            yield end - 1, made
 
 
 def _policy_of(model: Any) -> object:
@@ -47,17 +61,15 @@ class Replay:
             _recording.reset(outer)
 
     def choices(self, model: Any, prompts: Sequence[Any], completions: Sequence[Any]) -> list[Choices] | None:
-        """For `score`. A completion may hold several turns, and what no rollout sampled is left to the router."""
+        """For `score`. A completion may hold several turns, and what no rollout computed is left to the router."""
         policy, kept = self._records.get(model.training, (None, {}))
         if not kept or policy != _policy_of(model):
             return None
-        shape, ends = next(iter(kept.values())).shape[1:], {len(key) // 4 for key in kept}
-        rows = []
+        shape, ends, rows = next(iter(kept.values())).shape[1:], _ends(kept), []
         for prompt, completion in zip(prompts, completions, strict=True):
             ids = np.concatenate([prompt, completion]).astype(np.int32)
-            row = np.full((len(ids), *shape), -1, np.int16)
-            for end in ends:
-                if end <= len(ids) and (made := kept.get(ids[:end].tobytes())) is not None:
-                    row[end - len(made) : end] = made
-            rows.append(row[len(prompt) :])
+            rows.append(row := np.full((len(ids), *shape), -1, np.int16))
+            # Earlier turns go last: they sampled what a later one may have computed again.
+            for stop, made in _turns_in(ids, kept, ends):
+                row[stop - len(made) : stop] = made
         return rows

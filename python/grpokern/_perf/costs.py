@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from _grpokern import HELD_UPDATES, SUM_TILE
 from grpokern._models.quantised import Quantised
 from grpokern._models.weights import Attention, Delta, Experts, Projection, Weights
+from grpokern._rollout.result import Rollout
 
 _FP32 = 4
 
@@ -113,9 +115,12 @@ def _experts(experts: Experts, rows: int, size: int, touched: float) -> Cost:
     )
 
 
-def experts_touched(choices: Tensor) -> float:
-    """From a Rollout's `experts`, of rows that ran together to the same length."""
-    by_step = choices.permute(1, 2, 0, 3).flatten(2).sort().values
+def experts_touched(rollout: Rollout) -> float:
+    """Of rows that ran together to the same length. 0 if the model has no experts."""
+    if rollout.experts is None:
+        return 0
+    steps = len(rollout.completion_ids[0])
+    by_step = torch.cat([row[-steps:] for row in rollout.experts], 2).sort().values
     return 1 + (by_step.diff() != 0).sum(2).float().mean().item()
 
 

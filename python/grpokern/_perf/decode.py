@@ -91,7 +91,7 @@ class DecodeProfiler:
         sampling |= {"n": self._n, "max_new_tokens": new_tokens, "eos_token_id": [], "seed": 0, "progress": False}
         self._rollout = partial(generate, model, self._prompts, **sampling)
         first = self._rollout()  # it also warms up
-        self._stats, self._touched = first.stats, 0 if first.experts is None else experts_touched(first.experts)
+        self._stats, self._touched = first.stats, experts_touched(first)
         if self._stats.steps > new_tokens or self._stats.preemptions:
             raise MemoryError("the KV cache of this batch does not fit in memory at once: profile fewer prompts")
 

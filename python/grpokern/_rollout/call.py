@@ -128,7 +128,7 @@ class Call:
             truncated=drawn.truncated.tolist(),
             texts=None if tokenizer is None else tokenizer.batch_decode(completion_ids, skip_special_tokens=True),
             stats=Stats(seconds=time.perf_counter() - self.started, **drawn.counters),
-            experts=None if drawn.experts is None else torch.from_numpy(drawn.experts),
+            experts=None if drawn.experts is None else list(map(torch.from_numpy, drawn.experts)),
         )
 
 

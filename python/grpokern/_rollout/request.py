@@ -87,7 +87,7 @@ class Drawn(NamedTuple):
     truncated: NDArray[np.bool_]
     counters: dict[str, int]
     step_ns: int  # in the fastest burst
-    experts: NDArray[np.int16] | None  # as a Rollout has them
+    experts: list[NDArray[np.int16]] | None  # as a Rollout has them
 
     @property
     def mask(self) -> NDArray[np.bool_]:

@@ -34,8 +34,8 @@ class Rollout:
     truncated: list[bool]  # ended by max_new_tokens
     texts: list[str] | None  # None without a tokenizer
     stats: Stats
-    # [rows, longest, layers with experts, choices], int16 on the CPU: those behind each token, and -1 past a row's end
-    experts: torch.Tensor | None = None
+    # For each row [prompt and completion but the last token, layers with experts, choices], int16 on the CPU
+    experts: list[torch.Tensor] | None = None
 
     def __len__(self) -> int:
         return len(self.completion_ids)

@@ -75,20 +75,24 @@ def _by_token(model: Description, packed: Packed, given: Choices) -> NDArray[np.
     shape, count = (len(mixtures), mixtures[0].top_k), min(mixture.shape[0] for mixture in mixtures)
     if len(given) != len(packed.row_lengths):
         raise ValueError(f"experts has {len(given)} rows and completion_ids has {len(packed.row_lengths)}")
-    rows = []
-    for index, (row, length) in enumerate(zip(given, packed.row_lengths, strict=True)):
+    rows, last_prompts = [], packed.prompt_lengths - 1
+    for index, (row, length) in enumerate(zip(given, last_prompts + packed.row_lengths, strict=True)):
         row = np.asarray(row.cpu() if isinstance(row, Tensor) else row)
         if row.dtype.kind not in "iu":
             raise TypeError(f"experts[{index}] must hold integers, not {row.dtype}")
         if row.shape[1:] != shape or len(row) < length:
             raise ValueError(
-                f"experts[{index}] has shape {list(row.shape)}, and needs at least {[int(length), *shape]}"
+                f"experts[{index}] has shape {list(row.shape)}, and needs at least {[int(length), *shape]}: "
+                "a line for each token of the prompt and the completion but the last"
             )
         if length and not -1 <= row[:length].min() <= row[:length].max() < count:
             raise ValueError(f"experts[{index}] holds a number that is neither -1 nor one of the {count} experts")
         rows.append(row[:length])
-    choices, places = np.concatenate(rows), packed.predictors[packed.picks]
-    made = (choices >= 0).any((1, 2))  # a row that was only given a shared token leaves it to the one that sampled it
     table = np.full((len(packed.tokens), *shape), -1, np.int16)
-    table[places[made]] = choices[made]
+    # Completions come second, so that a row which was only given a shared token yields to one that sampled it.
+    for firsts, ends in (0 * last_prompts, last_prompts), (last_prompts, map(len, rows)):
+        for index, (row, first, end) in enumerate(zip(rows, firsts, ends, strict=True)):
+            for start, size in packed.tree.places(index, first, end):
+                part = row[first : (first := first + size)]
+                np.copyto(table[start : start + size], part, "unsafe", where=(part >= 0).all(2, keepdims=True))
     return table

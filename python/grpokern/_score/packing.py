@@ -23,7 +23,9 @@ class Packed:
     targets: Ids  # [N]: the completions' tokens, once for each distinct prefix that they end
     picks: Ids  # for each token of each row in turn, its place in `targets`
     row_lengths: Ids  # [rows]
+    prompt_lengths: Ids  # [rows]
     shortest: int  # inputs of a row
+    tree: Tree
     rows_through: Ids | None = None  # [T]: how many rows have each token
 
     def with_own_targets(self) -> "Packed":
@@ -100,6 +102,8 @@ def pack(prompts: list[Ids], completions: list[Ids], *, whole: bool = False) -> 
         targets=targets[distinct],
         picks=picks,
         row_lengths=np.array([completion.size for completion in completions]),
+        prompt_lengths=np.array([prompt.size for prompt in prompts]),
+        tree=tree,
         shortest=min(prompt.size + max(completion.size - (not whole), 0) for prompt, completion in rows),
         rows_through=_rows_through(tree, [prompt.size + completion.size for prompt, completion in rows])
         if whole

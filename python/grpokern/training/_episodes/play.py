@@ -32,9 +32,15 @@ class Episode:
     ids: list[int] = field(default_factory=list)
     turns: list[range] = field(default_factory=list)  # the model's places in `ids`
     logprobs: list[Tensor] = field(default_factory=list)  # of each turn
-    experts: list[Tensor] = field(default_factory=list)  # likewise, if the model has any
+    experts: Tensor | None = None  # as a Rollout has them for a row
     truncated: bool = False
     reward: Any = None  # the environment's own
+
+    def add_experts(self, whole: Tensor) -> None:
+        """Where a turn has computed earlier tokens again, the choices that sampled them stay."""
+        if self.experts is not None:
+            whole[: len(self.experts)] = self.experts
+        self.experts = whole
 
 
 class Player:
@@ -107,7 +113,8 @@ class Player:
             episode.turns.append(range(len(episode.ids), len(episode.ids) + len(ids)))
             episode.ids += ids
             episode.logprobs.append(out.logprobs[0])
-            episode.experts += [] if out.experts is None else [out.experts[0]]
+            if out.experts is not None:
+                episode.add_experts(out.experts[0])
             episode.messages.append(message)
             if out.truncated[0] and len(episode.ids) == room:
                 return False

@@ -13,14 +13,6 @@ from grpokern.training._episodes.play import Episode
 from grpokern.training._task import Task
 
 
-def _choices(episode: Episode) -> torch.Tensor:
-    """The environment's tokens are left to the router."""
-    choices = episode.experts[0].new_full((len(episode.ids), *episode.experts[0].shape[1:]), -1)
-    for turn, made in zip(episode.turns, episode.experts, strict=True):
-        choices[turn.start : turn.stop] = made
-    return choices
-
-
 def rewarded_episodes(
     task: Task, problems: list[Problem], episodes: list[Episode], n: int, config: Config, done: int
 ) -> Batch:
@@ -43,7 +35,7 @@ def rewarded_episodes(
         texts=texts,
         turns=[episode.turns for episode in episodes],
         chats=[episode.prompt + episode.messages for episode in episodes],
-        experts=list(map(_choices, episodes)) if episodes[0].experts else None,
+        experts=[episode.experts for episode in episodes if episode.experts is not None] or None,
     )
     batch.logprobs[batch.mask] = torch.cat([turn for episode in episodes for turn in episode.logprobs]).cpu()
 

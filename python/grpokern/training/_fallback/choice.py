@@ -56,7 +56,7 @@ def _why_refused(model: Any, longest: int, shortest: int, trained: bool) -> str 
         out = engine_generate(model, [[0]], max_new_tokens=2, eos_token_id=[], seed=0, progress=False)
         if trained:
             with torch.no_grad(), autocast(model):
-                engine_score(model, [[0]], [[0, 0]], experts=out.experts)
+                engine_score(model, out.prompt_ids, out.completion_ids, experts=out.experts)
     except UnsupportedError as error:
         return str(error).removeprefix("model: ")
     return None
