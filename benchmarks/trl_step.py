@@ -34,7 +34,7 @@ import vllm_peer
 from grpokern._libraries import trl
 from grpokern._perf.workload import as_words, word_tokenizer
 from harness import record, wait_for_turn
-from shapes import GPU, SHAPES, build, with_lora
+from shapes import GPU, SHAPES, build, in_4bit, with_lora
 
 # In the order of running. Liger is last, since it changes transformers' classes for good.
 STEPS = {"patched": 6, "stock": 3, "batching": 3, "vllm": 5, "liger": 3}
@@ -42,7 +42,9 @@ PARTS = ("rollout", "update", "optimizer", "rest")
 WORKLOADS: dict[str, dict[str, Any]] = {
     "gsm8k": {"shape": "qwen2.5-0.5b", "prompt_length": 128, "new_tokens": 256, "micro_batch": 16},
     "lora": {"shape": "qwen3-1.7b", "prompt_length": 256, "new_tokens": 1024, "micro_batch": 8, "lora": True},
+    "recurrent": {"shape": "qwen3.5-0.8b", "prompt_length": 256, "new_tokens": 512, "micro_batch": 8, "lora": True},
 }
+WORKLOADS["qlora"] = WORKLOADS["lora"] | {"shape": "qwen3-8b", "prompts": 2, "four_bits": True}
 
 
 def batching_settings(args: argparse.Namespace) -> dict[str, Any]:
@@ -149,7 +151,7 @@ class Clock(TrainerCallback):
 
 def measure(mode: str, args: argparse.Namespace, folder: str) -> dict[str, float]:
     """The median step by its whole time."""
-    model = build(args.shape)
+    model = in_4bit(build(args.shape)) if args.four_bits else build(args.shape)
     peer = colocate_vllm(model, args, folder) if mode == "vllm" else {}
     model = with_lora(model) if args.lora else model.float()
     vocab, steps = model.config.vocab_size, args.steps or STEPS[mode]
@@ -204,7 +206,11 @@ def measure(mode: str, args: argparse.Namespace, folder: str) -> dict[str, float
     return figures
 
 
-def why_no_liger() -> str | None:
+def why_skipped(mode: str, args: argparse.Namespace) -> str | None:
+    if mode == "vllm":
+        return "this script gives vLLM no 4-bit weights" if args.four_bits else vllm_peer.why_missing()
+    if mode != "liger":
+        return None
     if importlib.util.find_spec("liger_kernel") is None:
         return "liger_kernel is not installed: pip install liger-kernel"
     return None if GPU else "Liger's kernels need a GPU"
@@ -215,6 +221,7 @@ def main() -> None:
     parser.add_argument("--modes", nargs="+", choices=STEPS, default=list(STEPS))
     parser.add_argument("--workload", choices=WORKLOADS, default="gsm8k", help="defaults for the flags below")
     parser.add_argument("--lora", action="store_true")
+    parser.add_argument("--four-bits", action="store_true", help="NF4 weights, with --lora")
     parser.add_argument("--replay", action="store_true", help="stock too gets random tokens in place of a rollout")
     parser.add_argument("--shape", choices=SHAPES, help="tiny needs no GPU")
     parser.add_argument("--prompts", type=int, default=8)
@@ -230,7 +237,7 @@ def main() -> None:
     zero_batching_caches()
     patched: dict[str, float] = {}
     for mode in (mode for mode in STEPS if mode in args.modes):
-        if reason := why_no_liger() if mode == "liger" else vllm_peer.why_missing() if mode == "vllm" else None:
+        if reason := why_skipped(mode, args):
             record(way=mode, skipped=reason)
             continue
         held = torch.cuda.memory_allocated()  # by an earlier vLLM

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import grpokern
 from grpokern import UnsupportedError, grpo
+from grpokern._models.decoder import check_shapes, describe
 from grpokern._patch import replay as recorder
 from grpokern._score import experts as scoring
 from grpokern.training._episodes.play import Episode
@@ -223,6 +224,13 @@ def test_replay_narrows_the_gap_to_the_rollout(backend):
         for x in (None, out.experts)
     )
     assert replayed.mean() < free.mean() and replayed.max() < free.max()
+
+
+def test_a_width_that_a_gpu_would_refuse_is_forecast():
+    model = describe(tiny_model("qwen3_moe", moe_intermediate_size=20))
+    check_shapes(model, torch.device("cpu"))
+    with pytest.raises(UnsupportedError, match="an expert's width must be a multiple of 8, and it is 20"):
+        check_shapes(model, torch.device("cuda"))
 
 
 def test_bad_choices_are_refused():

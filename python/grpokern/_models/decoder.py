@@ -63,6 +63,8 @@ def check_shapes(model: Description, device: torch.device) -> None:
         return
     if sizes := {delta.head_dim for delta in model.deltas} - {_grpokern.GPU_DELTA_DIM}:
         raise UnsupportedError(f"model: gated delta heads of size {sizes.pop()} are not supported on a GPU")
+    if widths := [inner for _, _, inner in (experts.shape for experts in model.mixtures) if inner % 8]:
+        raise UnsupportedError(f"model: on a GPU an expert's width must be a multiple of 8, and it is {widths[0]}")
     for table in filter(None, (table_of(model, attention) for attention in model.attentions)):
         if (rotated := 2 * len(table.inv_freq)) % 16:
             raise UnsupportedError(f"model: RoPE over {rotated} elements of a head is not supported on a GPU")
