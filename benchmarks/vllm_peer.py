@@ -9,7 +9,8 @@ from importlib import import_module
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers import AutoConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from cases import Case, Ids, play
 from grpokern._perf.trace import busy_seconds, trace
@@ -28,7 +29,7 @@ def why_missing() -> str | None:
 def save_config(shape: str, folder: str) -> dict[str, Any]:
     """Returns what else `LLM` needs to build this shape with no checkpoint."""
     config, options = config_of(shape), {"load_format": "dummy", "dtype": "bfloat16", "skip_tokenizer_init": True}
-    config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+    config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
     if config.model_type == "qwen3_5_text":  # vLLM has only the class that also takes images
         whole = {"architectures": ["Qwen3_5ForConditionalGeneration"], "tie_word_embeddings": True}
         tower = {"out_hidden_size": config.hidden_size}
