@@ -261,6 +261,8 @@ def test_the_auxiliary_loss_counts_a_shared_token_for_each_row(family):
         grpokern.score(model, prompts, completions, aux_loss=True).aux_loss,
         model(ids, mask, use_cache=False, output_router_logits=True).aux_loss,
     )
+    if not torch.is_tensor(losses[1]):
+        pytest.skip("this transformers records no router logits for the family")
     torch.testing.assert_close(*losses)
     ours, theirs = (
         torch.autograd.grad(loss, [model.model.embed_tokens.weight, *routers(model)[-1].parameters()])

@@ -13,7 +13,7 @@ from grpokern import UnsupportedError, grpo
 from grpokern._cli import main
 from grpokern._perf import tune
 from models import assert_follows, joined, random_prompts
-from multimodal import KINDS, multimodal_model, processor, save_multimodal
+from multimodal import IMAGE, KINDS, multimodal_model, processor, save_multimodal
 from passes import layer_calls, layers_on_the_pass
 from runs import low_token, small_config
 from test_score import assert_matches_stock, ragged
@@ -93,6 +93,18 @@ def test_a_patched_trainer_has_stocks_gradients(tmp_path, kind, lora):
         ours = train(grpokern.patch(trainer(), strict=True))
     assert len(rollouts) == 1 and prompts_per_update(ours) == [1] * 4
     assert_same_gradients(ours, train(replay(trainer(), rollouts)))
+
+
+def test_a_patched_trainer_still_sees_images(tmp_path):
+    def trainer():
+        data = datasets.Dataset.from_list([row | {"image": Image.new("RGB", (8, 8), "red")} for row in ROWS])
+        settings = {"max_steps": 1, "beta": 0.1, "generation_kwargs": {"suppress_tokens": [208, 209, IMAGE]}}
+        return make_trainer(tmp_path, model=multimodal_model("gemma3"), tokenizer=processor(), data=data, **settings)
+
+    with pytest.warns(UserWarning, match="grpokern") as caught, recorded_rollouts() as rollouts:
+        ours = train(grpokern.patch(trainer()))
+    assert not rollouts and any("the log-prob passes stay stock" in str(warning.message) for warning in caught)
+    assert_same_gradients(ours, train(trainer()))
 
 
 @pytest.mark.filterwarnings("error:the model runs on transformers")

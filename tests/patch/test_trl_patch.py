@@ -1,6 +1,7 @@
 """What patch(trainer) swaps, says and restores, and real rollouts inside a trainer."""
 
 import gc
+import inspect
 import random
 import sys
 import warnings
@@ -296,10 +297,13 @@ def test_an_unsupported_model_trains_as_stock_with_one_warning(tmp_path, reason,
         ("attention_mask", [1, 1, 1, 0, 1], {}),
         ("attention_mask", [0, 0, 0, 1, 1], {}),
         ("token_type_ids", [1, 1, 1, 1, 1], {"token_type_ids": torch.zeros(1, 5, dtype=torch.long)}),
+        ("images", [1, 1, 1, 1, 1], {"images": [[]]}),
     ],
 )
 def test_inputs_that_packing_cannot_express_go_to_stock(tmp_path, reason, mask, arguments):
     trainer = make_trainer(tmp_path)
+    if arguments.keys() - inspect.signature(getattr(trainer, LOGPROBS)).parameters.keys():
+        pytest.skip(f"this TRL's log-prob pass takes no {reason}")
     call = trainer.model, torch.tensor([[3, 4, 5, 6, 7]]), torch.tensor([mask]), 2
     expected = getattr(trainer, LOGPROBS)(*call, **arguments)[0]
     with pytest.warns(UserWarning, match=reason):

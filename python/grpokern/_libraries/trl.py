@@ -9,7 +9,7 @@ from typing import Any
 from grpokern._libraries.torch import defined_in, is_copy_of
 
 # The update leans on these names and on what each loss computes, so only releases that were tested get it.
-OLDEST, NEWEST = (1, 17), (1, 20)
+OLDEST, NEWEST = (1, 17), (1, 21)
 _TRAINERS = {("trl.trainer.grpo_trainer", "GRPOTrainer"), ("trl.trainer.rloo_trainer", "RLOOTrainer")}
 
 LOGPROBS, PREPARE_INPUTS, COMPUTE_LOSS = "_get_per_token_logps_and_entropies", "_prepare_inputs", "_compute_loss"
