@@ -1,5 +1,6 @@
 """Whole warm rollouts of Gemma 4, 4-bit weights and experts, in seconds, beside the memory floor.
 
+Random weights send most tokens to a few experts. The `-even` row spreads them, which reads the most.
 With `--train`, each row of 4-bit weights or experts also takes steps of `grpokern train` with LoRA and checkpointing.
 """
 
@@ -24,6 +25,7 @@ class Row(NamedTuple):
     four_bits: bool = False
     trained: Workload | None = None
     cap_gib: float | None = None  # on torch's memory while it trains
+    even: bool = False
 
 
 _8B = [Workload("qwen3-8b", prompts, 8, 256, 1024) for prompts in (1, 8)]
@@ -33,6 +35,7 @@ ROWS = {
     "qwen3-8b": Row(_8B, lora=True),
     "qwen3-8b-nf4": Row(_8B, lora=True, four_bits=True, trained=Workload("qwen3-8b", 2, 8, 256, 1024), cap_gib=16),
     "qwen3-30b-a3b": Row([_30B], trained=_30B),
+    "qwen3-30b-a3b-even": Row([_30B], even=True),
     "tiny": Row([_TINY], lora=True, four_bits=True, trained=_TINY),
 }
 
@@ -68,6 +71,8 @@ def time_training(name: str, model: Any, work: Workload, cap_gib: float | None) 
 
 def run(name: str, row: Row, bandwidth: float, *, train: bool) -> None:
     model = build(row.rollouts[0].shape)
+    if row.even:  # a token's own embedding then outweighs what the layers add, and so picks its experts
+        model.get_input_embeddings().weight.data *= 1024
     model = in_4bit(model) if row.four_bits else model
     model = with_lora(model) if row.lora else model
     for work in row.rollouts:

@@ -9,21 +9,24 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from packaging.version import Version
 from torch.nn.utils.rnn import pad_sequence
 
 import grpokern
 from grpokern import UnsupportedError, grpo
 from grpokern._models.decoder import check_shapes, describe
+from grpokern._models.update import pass_bytes
 from grpokern._patch import replay as recorder
 from grpokern._score import experts as scoring
 from grpokern.training._episodes.play import Episode
+from grpokern.training._policy import make_trainable
 from hub import hub  # noqa: F401
 from models import assert_follows, page_bytes, random_prompts, state_pages, tiny_model
 from passes import layer_calls
-from runs import ROWS, STOPS, low_token, save_start, small_config
+from runs import ROWS, STOPS, low_token, records, save_start, small_config
 from test_pass import checkpointed, with_lora
 from test_score import assert_matches_stock, assert_same_gradients, gradients, ragged
-from trainers import assert_same, make_trainer, recorded_rollouts, replay, train
+from trainers import assert_same, make_trainer, peft, recorded_rollouts, replay, train
 
 SPARSE = ["qwen3_moe", "granitemoe", "qwen3_5_moe_text"]
 every_family = pytest.mark.parametrize("family", SPARSE)
@@ -141,7 +144,9 @@ def test_a_turn_that_is_computed_again_keeps_the_choices_that_sampled_it():
     model, kept, episode = tiny_model("qwen3_moe"), recorder.Replay(), Episode(None, [], [])
     with kept.recording(model):
         turn([1, 2], [3, 4], 0), turn([1, 2, 3, 4, 5], [6], 1), turn([1, 2, 3, 4, 5, 6, 7], [8, 9], 2)
-    whole, strayed = kept.choices(model, [[1, 2]] * 2, [[3, 4, 5, 6, 7, 8, 9], [3, 4, 5, 0]])
+    said = [3, 4, 5, 6, 7, 8, 9]
+    whole, strayed, *cut = kept.choices(model, [[1, 2]] * 8, [said, [3, 4, 5, 0], *(said[:n] for n in range(1, 7))])
+    assert all(row[:-1].tolist() == whole[: len(row) - 1].tolist() for row in cut), "as TRL cuts a last turn"
     assert whole[:-1].ravel().tolist() == episode.experts.ravel().tolist() == [0, 0, 0, 1, 1, 2, 2, 2]
     assert strayed.ravel().tolist() == [0, 0, 0, -1, -1, -1]
 
@@ -303,6 +308,21 @@ def test_a_patched_trainer_has_stocks_gradients_and_auxiliary_loss(tmp_path, rep
     assert_same(found, train(replay(trainer(), rollouts)))
 
 
+@pytest.mark.parametrize("asked", ["aux_loss", "replay"])
+def test_patch_foresees_a_sparse_layer_that_is_off_the_pass(tmp_path, asked):
+    trainer = make_trainer(tmp_path, model=tiny_model("qwen3_moe"), router_aux_loss_coef=float(asked == "aux_loss"))
+    trainer.model.model.layers[2].self_attn.q_proj.register_full_backward_hook(lambda *_: None)
+    with pytest.raises(UnsupportedError, match="neither replayed nor counted"):
+        grpokern.patch(trainer, strict=True, replay_experts=asked == "replay")
+
+
+def test_patch_says_that_stock_rollouts_are_not_replayed(tmp_path, capsys):
+    trainer = make_trainer(tmp_path, model=tiny_model("qwen3_moe"), generation_kwargs={"no_repeat_ngram_size": 2})
+    with pytest.warns(UserWarning, match="the rollouts stay stock"):
+        grpokern.patch(trainer, replay_experts=True)
+    assert "they can't replay the experts" in capsys.readouterr().err
+
+
 def test_replay_is_an_option_for_trainers():
     with pytest.raises(ValueError, match="replay_experts is for a trainer"):
         grpokern.patch(tiny_model("qwen3_moe"), replay_experts=True)
@@ -317,6 +337,43 @@ def test_a_run_replays(tmp_path, rank):
         grpo.train(replace(small_config(start, tmp_path / "run"), lora_rank=rank, kl_coef=0.1), low_token, ROWS)
     assert applied.call_count == 2
     assert [share > 0 for share in shares[1:]] == [False, True] * 2, "the reference makes its own choices"
+
+
+def test_a_run_adapts_dense_layers_and_no_expert_or_refuses():
+    model, config = tiny_model("qwen3_moe"), grpo.Config(lora_rank=2)
+    if Version(peft.__version__) < Version("0.22"):
+        with pytest.raises(ValueError, match="adapts the wrong weights"):
+            make_trainable(model, config)
+        return
+    trained = [name for name, weight in make_trainable(model, config)[0].named_parameters() if weight.requires_grad]
+    assert sum("mlp" in name for name in trained) == sum("layers.1.mlp" in name for name in trained) == 6
+
+
+def test_a_merge_that_memory_cannot_hold_waits_for_a_resume(tmp_path):
+    start = save_start(tmp_path / "start")
+    tiny_model("granitemoe", vocab_size=257, eos_token_id=STOPS).save_pretrained(start)
+    config, memory = replace(small_config(start, tmp_path / "run"), lora_rank=2), SimpleNamespace(available=1, free=0)
+    with (
+        mock.patch.multiple("psutil", virtual_memory=lambda: memory, swap_memory=lambda: memory),
+        pytest.warns(UserWarning, match="model is not written: merging the adapters takes about"),
+    ):
+        run = grpo.train(config, low_token, ROWS)
+    assert (run / "adapter").exists() and not (run / "model").exists() and records(run, "eval")[-1]["step"] == 2
+    grpo.train(replace(config, resume=True), low_token, ROWS)
+    merged, adapted = (grpokern.generate(run / name, [[1]], max_new_tokens=4, seed=0) for name in ("model", "adapter"))
+    torch.testing.assert_close(merged.logprobs, adapted.logprobs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_5_text"])
+def test_the_estimate_counts_each_checkpoint(family):
+    def kept_and_estimated(layers):
+        model, sizes = checkpointed(tiny_model(family, num_hidden_layers=layers)), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes) or x, lambda x: x):
+            tokens = grpokern.score(model, [[1]], [[2] * 32]).tokens
+        return np.array([sum(sizes) / tokens, pass_bytes(model)[1]])
+
+    kept, estimated = kept_and_estimated(8) - kept_and_estimated(4)
+    assert kept == estimated
 
 
 @pytest.mark.parametrize("asked", ["aux_loss", "experts"])

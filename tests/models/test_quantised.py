@@ -11,11 +11,12 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 import grpokern
 from grpokern import UnsupportedError, grpo
 from grpokern._cli import main
+from grpokern._models.loading import load_model
 from grpokern._models.trained import computes_in
 from hub import hub  # noqa: F401
 from models import assert_follows, random_prompts, tiny_model
 from passes import layer_calls
-from runs import ROWS, data_on_disk, low_token, save_start, small_config
+from runs import ROWS, STOPS, data_on_disk, low_token, records, save_start, small_config
 from test_pass import checkpointed, with_lora
 from test_score import assert_matches_stock, gradients, loss_of, ours, ragged, stock
 from trainers import assert_same_gradients, make_trainer, peft, recorded_rollouts, replay, train
@@ -23,6 +24,7 @@ from trainers import assert_same_gradients, make_trainer, peft, recorded_rollout
 bnb = pytest.importorskip("bitsandbytes")
 
 SIZES = {"hidden_size": 192, "intermediate_size": 320, "initializer_range": 0.1}
+RECURRENT = SIZES | {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
 
 
 def quantised(folder, family="qwen3", target=None, kind="nf4", nested=True, skipped=None, **sizes):
@@ -177,6 +179,42 @@ def test_a_run_that_resumes(tmp_path, stored):
     assert all(step["logprob_gap"] < 1e-4 for step in steps)
     assert not (run / "model").exists()
     assert len(grpokern.generate(run / "adapter", [[1]], max_new_tokens=2)) == 1
+
+
+@pytest.mark.filterwarnings("error:the model runs on transformers")
+@pytest.mark.parametrize("stored", [None, torch.bfloat16, torch.float16], ids=str)
+def test_a_run_whose_layers_call_bitsandbytes(tmp_path, stored):
+    start = save_start(tmp_path / "start")
+    tiny_model("qwen3_5_text", vocab_size=257, eos_token_id=STOPS, **RECURRENT).save_pretrained(start)
+    if stored:
+        settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=stored)
+        AutoModelForCausalLM.from_pretrained(start, dtype=stored, quantization_config=settings).save_pretrained(start)
+    config = replace(small_config(start, tmp_path / "run"), lora_rank=2, load_in_4bit=not stored, steps=1)
+    with mock.patch("bitsandbytes.nn.modules.has_avx512bf16", lambda: True):
+        run = grpo.train(replace(config, gradient_checkpointing=True), low_token, ROWS)
+    assert records(run)[0]["logprob_gap"] < 1e-4
+
+
+def test_score_keeps_bitsandbytes_from_repacking(tmp_path):
+    with mock.patch("bitsandbytes.nn.modules.has_avx512bf16", lambda: True):
+        model, twin = with_the_same_lora(*quantised(tmp_path, "qwen3_5_text", **RECURRENT), lora_alpha=2)
+    assert_matches_stock(model.eval(), ragged(), stock_model=twin)
+    assert_follows(twin, grpokern.generate(model, [[1]], max_new_tokens=4))
+
+
+def test_a_stored_mixture_is_loaded_in_one_dtype_and_says_that_its_experts_stay(tmp_path):
+    tiny_model("granitemoe", **SIZES).half().save_pretrained(tmp_path / "dense")
+    with pytest.warns(UserWarning, match="does not quantise stacked experts"):
+        load_model(tmp_path / "dense", dtype=None, device="cpu", in_4bit=True).save_pretrained(tmp_path / "stored")
+    model = load_model(tmp_path / "stored", dtype=torch.bfloat16, device="cpu")
+    assert {weight.dtype for weight in model.parameters()} == {torch.bfloat16, torch.uint8}
+    assert computes_in(model.model.layers[0].self_attn.q_proj) == torch.bfloat16
+
+
+def test_a_run_names_what_the_engine_refuses_in_a_quantised_model(tmp_path):
+    start = save_start(tmp_path / "start", **SIZES | {"intermediate_size": 96}, num_attention_heads=8)
+    with pytest.raises(UnsupportedError, match="down_proj has 96 inputs, which is no multiple of 64"):
+        grpo.train(replace(small_config(start, tmp_path / "run"), lora_rank=2, load_in_4bit=True), low_token, ROWS)
 
 
 def test_eval_samples_an_adapter_on_the_weights_that_it_was_trained_on(tmp_path):

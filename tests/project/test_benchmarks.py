@@ -132,6 +132,19 @@ def test_a_4bit_row_has_a_lower_floor_than_its_dense_twin_and_trains(script, mon
     assert 0 < step["rollout"] + step["update"] < step["step"]
 
 
+def test_an_even_row_touches_more_experts(script, monkeypatch):
+    module = script("families")
+    sizes = {"vocab_size": 2048, "num_hidden_layers": 4, "hidden_size": 256, "initializer_range": 0.06}
+    sizes |= {"num_attention_heads": 4, "num_experts": 64, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    monkeypatch.setattr(module, "build", lambda name: script("shapes").build(name, **sizes))
+    monkeypatch.setattr(module, "measure_ceilings", lambda *_: {"bytes_per_second": 1e9})
+    for name in "qwen3-30b-a3b", "qwen3-30b-a3b-even":
+        row = module.ROWS[name]
+        monkeypatch.setitem(module.ROWS, name, row._replace(rollouts=[module.Workload("qwen3-30b-a3b", 4, 16, 32, 16)]))
+    usual, even = rows_of(module, monkeypatch, "--models qwen3-30b-a3b qwen3-30b-a3b-even")
+    assert usual["experts_touched"] < 45 < even["experts_touched"]  # equal chances would touch 55.6
+
+
 def test_engines_are_compared_on_the_same_work(script, monkeypatch, tmp_path):
     pytest.importorskip("peft")
     module, peer = script("engines"), script("vllm_peer")

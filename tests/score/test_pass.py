@@ -265,14 +265,15 @@ def test_saved_tensor_hooks_get_no_weight_and_no_parked_input(backend, offload):
         loss.backward()
 
 
-def test_offloading_parks_the_layers_inputs(gpu):
-    model, rows, held = tiny_model("qwen3", gpu, hidden_size=512, num_hidden_layers=12), rows_of((8, [1024] * 4)), []
+@pytest.mark.parametrize(("family", "checkpoints"), [("qwen3", 11), ("granitemoe", 22)])
+def test_offloading_parks_the_layers_inputs(gpu, family, checkpoints):
+    model, rows, held = tiny_model(family, gpu, hidden_size=512, num_hidden_layers=12), rows_of((8, [1024] * 4)), []
     for offload in False, False, True:
         before = torch.cuda.memory_allocated()
         loss = loss_of(ours(checkpointed(model, offload=offload), *rows))
         held.append(torch.cuda.memory_allocated() - before)
         loss.backward()
-    assert held[1] - held[2] >= 11 * 4096 * 512 * 4
+    assert held[1] - held[2] >= checkpoints * 4096 * 512 * 4
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])

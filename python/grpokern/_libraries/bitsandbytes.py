@@ -5,6 +5,7 @@ from typing import Any
 from grpokern._libraries.torch import defined_in
 
 _SOURCE = "bitsandbytes.nn.modules"
+MAY_REPACK = "support_avx512bf16_for_cpu"  # a layer's switch: see `is_repacked`
 
 
 def is_linear_4bit(module: Any) -> bool:
@@ -27,6 +28,11 @@ def compute_dtype(module: Any) -> Any:
     return asked if asked is not None and asked.itemsize == 2 else state_of(module).dtype
 
 
+def compute_in(module: Any, dtype: Any) -> None:
+    """As if it had been quantised from `dtype`, and for it."""
+    module.compute_dtype = state_of(module).dtype = dtype
+
+
 def is_repacked(state: Any) -> bool:
-    """On a processor with AVX-512 BF16, its own forward lays the codes out in another order."""
+    """On a processor with AVX-512 BF16, its own forward in eval mode reorders the codes, and is then inexact."""
     return bool(getattr(state, "packing_format_for_cpu", False))

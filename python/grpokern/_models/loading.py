@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -25,6 +26,7 @@ from transformers.utils.peft_utils import find_adapter_config_file
 
 import _grpokern
 from grpokern._base.device import try_gpu
+from grpokern._libraries import bitsandbytes
 
 _chosen_device: ContextVar[torch.device | None] = ContextVar("device", default=None)
 
@@ -105,7 +107,29 @@ def load_model(
         options["device_map"] = {"": device}  # each matrix goes there by itself
     model: PreTrainedModel = auto_class(_model_type(name), whole=whole).from_pretrained(name, **options)
     torch.nn.Module.to(model, device)
+    if layers := list(filter(bitsandbytes.is_linear_4bit, model.modules())):
+        _ready_4bit(model, layers, dtype)
+    if in_4bit and 2 * stacked_weights(model) > sum(weight.numel() for weight in model.parameters()):
+        warnings.warn("load_in_4bit saves little here: bitsandbytes does not quantise stacked experts", stacklevel=2)
     return model
+
+
+def _ready_4bit(model: PreTrainedModel, layers: list[torch.nn.Module], dtype: torch.dtype | None) -> None:
+    """transformers gives only some weights of a checkpoint that is stored in 4 bits the dtype that was asked for."""
+    for layer in layers:
+        setattr(layer, bitsandbytes.MAY_REPACK, False)
+    if dtype is None:
+        return
+    for layer in layers:
+        bitsandbytes.compute_in(layer, dtype)
+    for weight in set(model.parameters()) - {layer.weight for layer in layers}:
+        if weight.ndim > 1 or weight.dtype != torch.float32:  # a family may keep gains and rates wide
+            weight.data = weight.data.to(dtype)
+
+
+def stacked_weights(model: torch.nn.Module) -> int:
+    """How many are in tensors that hold a matrix for each expert, but for a few in convolutions."""
+    return sum(weight.numel() for weight in model.parameters() if weight.ndim == 3)
 
 
 def load_tokenizer(name: str | os.PathLike[str]) -> PreTrainedTokenizerBase:

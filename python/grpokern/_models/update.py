@@ -48,7 +48,9 @@ def pass_bytes(model: Any) -> tuple[int, int]:
     described = describe(model)
     saved = [_saved_bytes(layer, described.width) for layer in described.layers]
     first = described.layers[0].module
-    inputs = 2 if offloads_checkpoints(first) else len(saved)
+    # A block on the model's own modules is a checkpoint by itself.
+    halved = sum(isinstance(layer.mixer, Delta) or isinstance(layer.mlp, Experts) for layer in described.layers)
+    inputs = 2 if offloads_checkpoints(first) else len(saved) + halved
     kept = inputs * 4 * described.width + max(saved) if first.gradient_checkpointing else sum(saved)
     token_bytes = kept + max(saved)  # and as much again for the layer that backward is in
 
@@ -62,8 +64,9 @@ def _saved_bytes(layer: Layer, width: int) -> int:
     mixer, mlp = layer.mixer, layer.mlp
     if isinstance(mlp, Experts):  # autograd's, for each choice and for the router's logits
         count, _, inner = mlp.shape
+        size: int = next(mlp.stacked.parameters()).itemsize  # autocast leaves grouped products in that dtype
         gated = (
-            mlp.top_k * (8 * width + 8 * inner)
+            mlp.top_k * 4 * size * (width + inner)
             + 12 * width
             + 16 * count
             + (8 * mlp.shared.block.inputs[0].outputs if mlp.shared else 0)

@@ -22,6 +22,7 @@ from grpokern._models.weights import layer_dtype, survey_weights
 from grpokern._patch.generate import check_generation
 from grpokern._score.attention import attention_sources
 from grpokern._score.delta import why_plain
+from grpokern._score.routing import with_experts_on_the_pass
 from grpokern._score.score import check_model, check_temperature
 from grpokern.ops._dualkv import Layout, dualkv_attention
 
@@ -54,7 +55,7 @@ def why_no_rollouts(trainer: Any) -> str | None:
     return why_no_engine(trainer.model, config if isinstance(config, GenerationConfig) else None, _destination(trainer))
 
 
-def why_no_scores(trainer: Any) -> str | None:
+def why_no_scores(trainer: Any, *, replays: bool) -> str | None:
     """For a GRPO or RLOO trainer."""
     if reason := _why_hooked_later(trainer):
         return reason
@@ -72,7 +73,9 @@ def why_no_scores(trainer: Any) -> str | None:
             device = _destination(trainer) or described.decoder.device
             check_device(device, "it")
             _check_attention(described, device, autocast or layer_dtype(described))
-            trained_layers(model, described, device, autocast is not None)  # it may refuse recurrent layers
+            layers = trained_layers(model, described, device, autocast is not None)  # it may refuse recurrent layers
+            if model is trainer.model and (replays or getattr(trainer, "aux_loss_enabled", False)):
+                with_experts_on_the_pass(described, list(layers))
     except UnsupportedError as error:
         return str(error)
     return None

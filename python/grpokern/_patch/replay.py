@@ -1,5 +1,6 @@
 """Keeps the experts that a trainer's rollouts chose, for its log-prob passes."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -38,6 +39,14 @@ def _turns_in(ids: NDArray[np.int32], kept: Record, ends: list[int]) -> Iterator
             yield end - 1, made
 
 
+def _cut_turn(ids: NDArray[np.int32], kept: Record, keys: list[bytes]) -> Iterator[tuple[int, Choices]]:
+    """Likewise for a turn that `ids` ends within: TRL samples a whole one, and then cuts the row to its limit."""
+    row = ids.tobytes()
+    for key in keys[(at := bisect_left(keys, row)) : at + 1]:
+        if key.startswith(row) and (lost := (len(key) - len(row)) // 4):
+            yield len(ids) - 1, kept[key][:-lost]
+
+
 def _policy_of(model: Any) -> object:
     """Tells the model that sampled from a reference, which may be the same one with other adapters."""
     decoder = inner_model(model)
@@ -65,11 +74,11 @@ class Replay:
         policy, kept = self._records.get(model.training, (None, {}))
         if not kept or policy != _policy_of(model):
             return None
-        shape, ends, rows = next(iter(kept.values())).shape[1:], _ends(kept), []
+        shape, ends, keys, rows = next(iter(kept.values())).shape[1:], _ends(kept), sorted(kept), []
         for prompt, completion in zip(prompts, completions, strict=True):
             ids = np.concatenate([prompt, completion]).astype(np.int32)
             rows.append(row := np.full((len(ids), *shape), -1, np.int16))
             # Earlier turns go last: they sampled what a later one may have computed again.
-            for stop, made in _turns_in(ids, kept, ends):
+            for stop, made in *_cut_turn(ids, kept, keys), *_turns_in(ids, kept, ends):
                 row[stop - len(made) : stop] = made
         return rows

@@ -57,7 +57,8 @@ class _Patch:
     def foresee(self, trainer: Any, *, rollouts_hooked: bool, passes_hooked: bool) -> tuple[str | None, str | None]:
         """Why the first step would leave the rollouts, and the log-prob passes, stock even though they are hooked."""
         rollouts = why_no_rollouts(trainer) if rollouts_hooked else None
-        passes = why_no_scores(trainer) if passes_hooked else None
+        replays = self.replay is not None and rollouts_hooked and not rollouts
+        passes = why_no_scores(trainer, replays=replays) if passes_hooked else None
         if rollouts and rollouts == passes:
             self.leave_stock("the rollouts and log-prob passes", rollouts, for_now=True)
         for part, reason in (_ROLLOUTS, rollouts), (_PASSES, passes):
@@ -172,9 +173,9 @@ def _patch_trl(trainer: Any, base: type, patch: _Patch) -> list[str]:
     if refused_passes:
         return news
     news += "log-prob passes use DualKV and the fused head", how_layers_run(trainer)
-    news += (
-        ["they take the experts that the rollouts chose"] if patch.replay and describe(trainer.model).mixtures else []
-    )
+    if patch.replay and describe(trainer.model).mixtures:
+        unseen = "they can't replay the experts of rollouts that stay stock"
+        news.append(unseen if no_rollouts or refused_rollouts else "they take the experts that the rollouts chose")
 
     setting = why_rows_must_stay(trainer)
     reason = _changed(trainer, base, "training_step", trl.PREPARE_INPUTS, "compute_loss", trl.COMPUTE_LOSS)
@@ -221,7 +222,7 @@ def patch_trainer(trainer: Any, *, strict: bool, replay_experts: bool) -> None:
         if strict and patch.left_stock:
             raise UnsupportedError(next(iter(patch.left_stock.values())))
         if strict and trl.trainer_class(trainer):
-            _Patch(strict).foresee(trainer, rollouts_hooked=True, passes_hooked=True)
+            _Patch(strict, replay=patch.replay).foresee(trainer, rollouts_hooked=True, passes_hooked=True)
         patch.strict = strict
         if patch.has_generate:
             _patch_generate(trainer, patch)

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
 import _grpokern
@@ -83,15 +84,13 @@ class Pass:
         mixer, mlp = layer.described.mixer, layer.described.mlp
         if isinstance(mixer, Delta):
             assert self._batch.levels
-            hidden = _add_block(
-                hidden, mixer.block, partial(mix, mixer, self._batch.levels), own_dtype, layer.checkpoints
-            )
+            hidden = _add_block(hidden, mixer.block, partial(mix, mixer, self._batch.levels), own_dtype, layer)
         if block := layer.attention or layer.mlp:
             hidden = self._run_in_c(layer, index, hidden, computes_in(block.output[0]))
         if layer.mlp:
             return hidden
         inside = partial(self._batch.routing.mix, mlp) if isinstance(mlp, Experts) else mlp.block.module
-        return _add_block(hidden, mlp.block, inside, own_dtype, layer.checkpoints)
+        return _add_block(hidden, mlp.block, inside, own_dtype, layer)
 
     def _run_in_c(self, layer: TrainedLayer, index: int, hidden: Tensor, dtype: torch.dtype) -> Tensor:
         kind, mixer = self.device.type, layer.described.mixer
@@ -124,18 +123,18 @@ class Pass:
 
 
 def _add_block(
-    residual: Tensor, block: Block, inside: Callable[[Tensor], Tensor], dtype: torch.dtype, checkpoints: bool
+    residual: Tensor, block: Block, inside: Callable[[Tensor], Tensor], dtype: torch.dtype, layer: TrainedLayer
 ) -> Tensor:
     """A block that runs on the model's own modules, added in fp32. `inside` gets the norm's output in `dtype`."""
 
     def branch(x: Tensor) -> Tensor:
         return inside(block.norm.module(x.to(dtype)))
 
-    out: Tensor = (
-        checkpoint(branch, residual, use_reentrant=False)
-        if checkpoints and torch.is_grad_enabled()
-        else branch(residual)
-    )
+    if layer.checkpoints and torch.is_grad_enabled():
+        with save_on_cpu(pin_memory=True) if layer.offloads and residual.is_cuda else nullcontext():
+            out = checkpoint(branch, residual, use_reentrant=False)
+    else:
+        out = branch(residual)
     return residual.float().add(out, alpha=block.residual_scale)
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from _grpokern import UnsupportedError
+from grpokern._libraries.bitsandbytes import MAY_REPACK, is_linear_4bit
 from grpokern._libraries.kernels import make_differentiable
 from grpokern._libraries.torch import (
     COMPILED_CALL,
@@ -39,10 +40,13 @@ def route(model: nn.Module, described: Description, batch: Batch, shadow: Shadow
     keywords: dict[str, Any] = {"attention_mask": mask, "grpokern_layouts": batch.layouts}
     if described.mixtures:  # its config may ask for the auxiliary loss, which would read that mask
         keywords["output_router_logits"] = False
+    if device.type == "cpu":
+        for linear in filter(is_linear_4bit, all_modules(model)):
+            shadow(linear, MAY_REPACK, False)
     _ready_modules([described.frame.final_norm.module])
     choices = trained_layers(model, described, device, torch.is_autocast_enabled(device.type))
     if batch.routing.is_used:
-        choices = iter(_with_experts_on_the_pass(described, list(choices)))
+        choices = iter(with_experts_on_the_pass(described, list(choices)))
     layers = _Layers(described, choices, shadow)
     if not layers.take_next():
         return keywords
@@ -51,7 +55,7 @@ def route(model: nn.Module, described: Description, batch: Batch, shadow: Shadow
     return keywords | {_KEYWORD: Pass(described, batch)}
 
 
-def _with_experts_on_the_pass(model: Description, choices: list[TrainedLayer | Unfit]) -> list[TrainedLayer | Unfit]:
+def with_experts_on_the_pass(model: Description, choices: list[TrainedLayer | Unfit]) -> list[TrainedLayer | Unfit]:
     for layer, choice in zip(model.layers, choices, strict=False):
         if isinstance(choice, Unfit) and isinstance(layer.mlp, Experts):
             raise UnsupportedError(

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+import psutil
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -15,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from grpokern._libraries.bitsandbytes import is_linear_4bit
 from grpokern._models.decoder import find_decoder
 from grpokern._models.description import is_multimodal
-from grpokern._models.loading import load_model
+from grpokern._models.loading import load_model, stacked_weights
 from grpokern._models.update import checkpoint_layers, compile_layers, frozen_copy
 from grpokern.training._config import Config
 from grpokern.training._fallback import update as stock
@@ -96,6 +97,11 @@ def _with_lora(model: Any, config: Config) -> Any:
     with torch.random.fork_rng(devices=[]):  # the same adapters on every rank
         torch.default_generator.manual_seed(config.seed % (1 << 64))
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **settings))
+    adapted = {part.get_base_layer() for part in model.modules() if isinstance(part, peft.tuners.lora.LoraLayer)}
+    if adapted != set(targets.values()):  # older releases take a dense MLP's names for the stacked experts'
+        raise ValueError(
+            f"lora_rank: PEFT {peft.__version__} adapts the wrong weights of this model. Use 0.22 or later"
+        )
     if Path(config.model).is_dir():  # so that the saved adapter opens from any working directory
         model.active_peft_config.base_model_name_or_path = str(Path(config.model).resolve())
     for module in model.modules():
@@ -108,6 +114,15 @@ def _with_lora(model: Any, config: Config) -> Any:
 def _without_lora(model: Any) -> Iterator[Any]:
     with model.disable_adapter():
         yield model
+
+
+def why_not_merged(model: Any) -> str | None:
+    """The system would kill a process that tried, before the run's last evaluation."""
+    weights = sum(weight.numel() for weight in model.parameters())
+    needed = 4 * weights + 6 * stacked_weights(model)  # loading joins the experts and saving parts them, by copies
+    if needed <= (free := psutil.virtual_memory().available + psutil.swap_memory().free):
+        return None
+    return f"merging the adapters takes about {needed / 1e9:.3g} GB of host memory, and {free / 1e9:.3g} GB are free"
 
 
 def merged(config: Config, adapters: dict[str, torch.Tensor]) -> Any:

@@ -40,7 +40,7 @@ def fall_back_if_refused(model: Any, config: Config, task: Task, *, trained: boo
     advice = ". Lower max_new_tokens, or leave long prompts out with max_prompt_tokens"
     check_fits(model, longest.where, prompt, new, advice)
     if trained:
-        check_trainable(model)
+        check_trainable(model, reason)
     fall_back(model)
     if not quiet:
         how = (

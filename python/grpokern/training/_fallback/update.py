@@ -20,10 +20,14 @@ _LOGIT_BYTES = 10  # for each id: the logits, and their gradient in rows and the
 _ROUNDING = 1e-5  # relative: what may be left of terms that cancel
 
 
-def check_trainable(model: Any) -> None:
+def check_trainable(model: Any, reason: str) -> None:
+    """Of a model that the engine refuses for `reason`."""
     name = type(model).__name__
     if getattr(model, "is_quantized", False):
-        raise UnsupportedError(f"model: this {name} is quantised, and can't be trained: use its unquantised checkpoint")
+        raise UnsupportedError(
+            f"model: this {name} is quantised, and can't be trained: use its unquantised checkpoint, without "
+            f"load_in_4bit. The engine refuses it: {reason}"
+        )
     if not _is_causal(model):
         raise UnsupportedError(f"model: this {name} is not causal: its logits may depend on later tokens")
 

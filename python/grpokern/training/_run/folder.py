@@ -27,7 +27,7 @@ from grpokern.training._batch import Batch, check_rewarded, describe, sample_rec
 from grpokern.training._config import Config, with_data_defaults
 from grpokern.training._evaluation import Z, mean_reward
 from grpokern.training._fields import json_settings
-from grpokern.training._policy import merged
+from grpokern.training._policy import merged, why_not_merged
 from grpokern.training._ranks import find_ranks
 from grpokern.training._run.export import export
 from grpokern.training._run.kept import keep_model
@@ -112,7 +112,7 @@ class Run:
             # A checkpoint comes before its step's evaluation, which a resumed run therefore makes again.
             stopping = any(ranks.gather(got_sigterm))
             if saving := step == config.steps or (step > done and (stopping or step % config.save_every == 0)):
-                ranks.on_first(partial(self._save, step, optimizer))
+                saved = ranks.on_first(partial(self._save, step, optimizer))
             if stopping:
                 ranks.say(f"Stopped by SIGTERM at step {step}. Continue with --resume --out {self.folder}")
                 raise SystemExit(STATUS)
@@ -122,7 +122,6 @@ class Run:
             if saving or due:
                 ranks.on_first(self._plot)
         self._bar.close()
-        saved = "model" if (self.folder / "model").exists() else "adapter"
         ranks.say(f"Saved the {saved} in {self.folder / saved}")
 
     def log(self, step: int, metrics: Mapping[str, float], batch: Batch) -> None:
@@ -238,7 +237,8 @@ class Run:
         self._ranks.say(f"Held-out reward at step {step}: {result['reward']:.3f} {margin}")
         self._ranks.on_first(lambda: self._logs.write("eval", step, [with_reward_metrics(batch, result)]))
 
-    def _save(self, step: int, optimizer: torch.optim.Optimizer) -> None:
+    def _save(self, step: int, optimizer: torch.optim.Optimizer) -> str:
+        """Returns the name of the last folder that it wrote."""
         model, tokenizer = self._setup.model, self._setup.tokenizer
         # The checkpoint goes first, so a model folder is never ahead of it.
         state: dict[str, Any] = {
@@ -254,9 +254,14 @@ class Run:
             export(self.folder / "adapter", model, tokenizer)
             # Rounding to 4 bits again would lose most of what the adapters add.
             if step != self._config.steps or getattr(model, "is_quantized", False):
-                return
+                return "adapter"
+            if why := why_not_merged(model):
+                advice = "Use the adapter, or repeat the command with --resume where there is room"
+                warnings.warn(f"{self.folder / 'model'} is not written: {why}. {advice}", stacklevel=1)
+                return "adapter"
             model = merged(self._config, state["model"])
         export(self.folder / "model", model, tokenizer)
+        return "model"
 
     def _keep(self, step: int) -> None:
         if count := self._config.keep_models:
