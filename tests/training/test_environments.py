@@ -101,6 +101,22 @@ def test_a_reply_has_the_tokens_that_end_the_whole_chat(name, end, role):
     assert unclosed == whole[ends[-2] :] and closed == unclosed[1:]
 
 
+@pytest.mark.parametrize(
+    ("name", "end"), [("gemma4", "<|tool_response>"), ("qwen3_5_think", "<|im_end|>"), ("llama3_2", "<|eot_id|>")]
+)
+def test_several_results_each_keep_their_tool(name, end):
+    tokenizer, tools = episodes.chat_tokenizer(template_of(name), end), ["first", "second"]
+    calls = [{"id": tool, "type": "function", "function": {"name": tool, "arguments": {"x": 7}}} for tool in tools]
+    chat = [{"role": "user", "content": "Go"}, {"role": "assistant", "content": "", "tool_calls": calls}]
+    results = [{"role": "tool", "name": tool, "content": tool.upper()} for tool in tools]
+    text = tokenizer.decode(Replies(tokenizer, {}, [0]).encode(chat, results, 9, 999))
+    if name == "llama3_2":  # its template takes one call
+        del calls[1:]
+    whole = chat + [result | {"tool_call_id": result["name"]} for result in results]
+    assert tokenizer.apply_chat_template(whole, add_generation_prompt=True, tokenize=False).endswith(text)
+    assert text.startswith(end) and "FIRST" in text and "SECOND" in text
+
+
 def test_each_turn_continues_the_tokens_of_the_last(play):
     """Qwen3's template would drop the thoughts of earlier turns."""
     batch = play(["<think>\nHm\n</think>\n\nA"], Again, template=template_of("qwen3"), max_turns=3)
@@ -156,7 +172,53 @@ def test_the_models_context_is_a_limit_too(play, monkeypatch):
     assert len(batch.prompt_ids[0] + batch.completion_ids[0]) == 30 and batch.truncated[0]
 
 
+def test_a_reset_cannot_take_an_episode_past_longropes_switch():
+    rope = {
+        "rope_type": "longrope",
+        "short_factor": [1.0] * 8,
+        "long_factor": [9.0] * 8,
+        "factor": 4.0,
+        "rope_theta": 1e4,
+    }
+    tokenizer, rope["original_max_position_embeddings"] = episodes.chat_tokenizer(), 64
+    model = episodes.chat_model(tokenizer, "llama", rope_parameters=rope, head_dim=16)
+    model.config.eos_token_id = model.generation_config.eos_token_id = 0
+    config, rows = Config(device="cpu", max_new_tokens=30), [{"prompt": "Go", "word": "a" * n} for n in (30, 60)]
+    environment = type("Long", (Again,), {"reset": lambda _, word: word})
+    setup = prepare(config, ones, rows, environment=environment, model=model, tokenizer=tokenizer, any_model=True)
+    batch = setup.play(setup.problems[:1], 2, seed=0, max_new_tokens=30)
+    assert max(map(len, batch.completion_ids)) + len(batch.prompt_ids[0]) == 65 and any(batch.truncated)
+    scores = grpokern.score(model, batch.prompt_ids, batch.completion_ids)
+    assert (scores.logprobs - batch.logprobs)[batch.mask].abs().max() < 1e-4
+    with pytest.raises(ValueError, match=r"dataset\[1\]: with the text from .* an episode may have 65"):
+        setup.play(setup.problems[1:], 1, seed=0, max_new_tokens=30)
+
+
+def test_max_prompt_tokens_leaves_a_resets_text_alone(play, monkeypatch):
+    monkeypatch.setattr(parts(CHATML)[1].config, "max_position_embeddings", 1 << 17)
+    environment = type("Long", (Again,), {"reset": lambda _: "a " * 40_000})
+    assert len(play(["A"], environment, max_prompt_tokens=40, max_turns=1).prompt_ids[0]) > 80_000
+
+
 # Tools
+
+
+def test_a_call_that_is_cut_off_is_not_run(play):
+    def remove(path: str = "all", count: int = 1):
+        """Removes.
+
+        Args:
+            path: Where.
+            count: How many.
+        """
+        return f"removed {count} in {path}"
+
+    turn = "<tool_call>\n<function=remove>\n<parameter=path>\nold\n</parameter>\n<parameter=count>\n12\n</parameter>\n"
+    turn, template = turn + "</function>\n</tool_call>", template_of("qwen3_5_nothink")
+    for kept in turn.index("old"), turn.index("2"), len(turn):
+        most = len(parts(template)[0].encode(turn[:kept]))
+        (result,) = said(play([turn], tools=[remove], template=template, max_turns=2, max_turn_tokens=most), "tool")
+        assert result == "removed 12 in old" if kept == len(turn) else result.endswith("the turn ends before it does")
 
 
 def test_tools_answer_in_order_and_the_chat_is_the_templates(play):

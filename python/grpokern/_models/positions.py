@@ -49,12 +49,24 @@ def for_lengths(model: Description, longest: int, shortest: int | None = None) -
     return model
 
 
+def most_positions(model: Description) -> int | None:
+    """The longest row that `for_lengths` takes beside short ones, if there is a limit."""
+    limits = [model.frame.plain_positions]
+    if any(a.rope and _type_of(model.frame.rope, a.rope_name) == _TWO_TABLES for a in model.attentions):
+        limits.append(_switch_of(model.frame.rope))
+    return min(filter(None, limits), default=None)
+
+
+def _switch_of(rope: Any) -> int:
+    return int(rope.config.rope_parameters["original_max_position_embeddings"])
+
+
 def _type_of(rope: Any, name: str | None) -> Any:
     return rope.rope_type[name] if name else rope.rope_type
 
 
 def _is_long(rope: Any, shortest: int, longest: int) -> bool:
-    switch: int = rope.config.rope_parameters["original_max_position_embeddings"]
+    switch = _switch_of(rope)
     if shortest <= switch < longest:
         raise UnsupportedError(
             f"model: LongRoPE changes its table past {switch} tokens. Sequences on both sides of that are not "

@@ -81,7 +81,8 @@ class Task:
             raise ValueError(f"{problem.where}: the prompt is a chat, but the model's tokenizer has no chat template")
         try:
             prompt, keywords, now = chat or self._model_input(problem), self.template_kwargs, self._now
-            (ids,) = encode_prompts([prompt], self.tokenizer, context=self._room, now=now, template_kwargs=keywords)
+            room = self.context if chat else self._room
+            (ids,) = encode_prompts([prompt], self.tokenizer, context=room, now=now, template_kwargs=keywords)
             return array("i", ids)
         except FarTooLong:
             return array("i")
@@ -124,7 +125,7 @@ class Task:
         if not 0 < len(ids := self._encode(problem, chat)) < self.context:
             raise ValueError(
                 f"{problem.where}: with the text from the environment's reset, the prompt has "
-                f"{len(ids) or f'far more than {self._room}'} tokens; the model's context is {self.context}"
+                f"{len(ids) or f'far more than {self.context}'} tokens; an episode may have {self.context}"
             )
         return chat, ids.tolist()
 

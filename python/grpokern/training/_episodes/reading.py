@@ -10,7 +10,7 @@ from grpokern.rewards._tools import Message
 class Reader:
     def __init__(self, tokenizer: Any, schemas: list[dict[str, Any]], chat_template: str | None) -> None:
         self._tokenizer, self._schemas = tokenizer, schemas
-        self._template = _response_template(tokenizer, chat_template) if schemas else None
+        self._template: Any = _response_template(tokenizer, chat_template) if schemas else None
 
     def read(self, ids: list[int], before: list[int]) -> tuple[Message, str | None]:
         """The message, and what is wrong with its tool calls if they can't be read. `before` opens the turn."""
@@ -20,9 +20,19 @@ class Reader:
         try:
             message = self._tokenizer.parse_response(ids, self._template, prefix=before, tools=self._schemas)
             calls = [_checked(call) for call in message.get("tool_calls") or ()]
+            if calls and self._ends_within_a_call(ids, before):
+                raise ValueError("the turn ends before it does")
         except Exception as error:  # a model may write anything
             return plain, str(error).partition("\n")[0]
         return (message | {"content": message.get("content") or "", "tool_calls": calls} if calls else plain), None
+
+    def _ends_within_a_call(self, ids: list[int], before: list[int]) -> bool:
+        """transformers would close it, and the tool would get defaults for the arguments that are missing."""
+        if not self._template["fields"]["tool_calls"].keys() & {"close", "close_pattern"}:
+            return False
+        parser = self._tokenizer.get_response_parser(self._template, prefix=before, tools=self._schemas)
+        parser.feed(self._tokenizer.decode(ids) + "\0")  # which settles a closing pattern that could go on
+        return any((event["type"], event["field"]) == ("region_close", "tool_calls") for event in parser.finalize()[1])
 
 
 def _checked(call: Any) -> dict[str, Any]:

@@ -7,13 +7,14 @@ new messages are rendered after a stand-in for the turn, and the text that follo
 import re
 import uuid
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 from grpokern._base.chats import Chat
 
 # No text holds these by chance, and no filter of a template changes them.
 _TURN, _REPLY, _CUT = (f"{name}{uuid.uuid4().hex}" for name in ("turn", "reply", "cut"))
-_CALL_ID = "call00000"  # some templates demand nine characters
+_CALL_ID = "call{:05}"  # some templates demand nine characters
 _LONGEST_TOKEN = 256  # characters
 
 
@@ -73,9 +74,19 @@ class Replies:
             raise ValueError(f"the model's chat template refuses the roles {roles}: {error}") from error
 
     def _after_turn(self, system: Chat, messages: Chat, calling: bool) -> str:
-        if calling:
-            messages = [{"name": "tool", "tool_call_id": _CALL_ID} | m if m["role"] == "tool" else m for m in messages]
-        turn = _calling(messages[0]["name"], messages[0]["tool_call_id"]) if calling else {"content": _TURN}
+        if not calling:
+            return self._after(system, {"content": _TURN}, messages)
+        messages = [
+            {"name": "tool", "tool_call_id": _CALL_ID.format(index)} | message if message["role"] == "tool" else message
+            for index, message in enumerate(messages)
+        ]
+        results = [message for message in messages if message["role"] == "tool"]
+        # Gemma 4 names a result after the call that has its id. Llama 3 takes only one call.
+        with suppress(ValueError):
+            return self._after(system, _calling(results), messages)
+        return self._after(system, _calling(results[:1]), messages)
+
+    def _after(self, system: Chat, turn: dict[str, Any], messages: Chat) -> str:
         chat = [*system, {"role": "user", "content": "?"}, {"role": "assistant", **turn}, *messages]
         _, found, text = self._render(chat).rpartition(_TURN)
         if not found:
@@ -99,9 +110,16 @@ class Replies:
         return list(ids[len(anchor) :])
 
 
-def _calling(name: str, call_id: str) -> dict[str, Any]:
-    call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": {"text": _TURN}}}
-    return {"content": "", "tool_calls": [call]}
+def _calling(results: Chat) -> dict[str, Any]:
+    calls = [
+        {
+            "id": result["tool_call_id"],
+            "type": "function",
+            "function": {"name": result["name"], "arguments": {"text": _TURN}},
+        }
+        for result in results
+    ]
+    return {"content": "", "tool_calls": calls}
 
 
 def _any_of(texts: list[str]) -> str:

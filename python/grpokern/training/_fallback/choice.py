@@ -9,7 +9,7 @@ from torch import nn
 
 from _grpokern import UnsupportedError
 from grpokern._models.decoder import describe, inner_model
-from grpokern._models.positions import for_lengths
+from grpokern._models.positions import for_lengths, most_positions
 from grpokern._rollout.engine import Engine
 from grpokern._rollout.generate import generate as engine_generate
 from grpokern._rollout.result import Rollout
@@ -36,6 +36,8 @@ def fall_back_if_refused(model: Any, config: Config, task: Task, *, trained: boo
     if task.environment:  # an episode ends at the context, and an Engine caches rows of every length
         shortest, new = 1, min(new, task.context - prompt)
     if (reason := _why_refused(model, prompt + new - 1, shortest, trained)) is None:
+        if task.environment and (most := most_positions(describe(model))):  # `reset` may lengthen a prompt
+            task.context = min(task.context, most + 1)  # the last token takes no position
         return
     advice = ". Lower max_new_tokens, or leave long prompts out with max_prompt_tokens"
     check_fits(model, longest.where, prompt, new, advice)
