@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import grpokern
 from grpokern._models.decoder import describe
 from grpokern._models.loading import find_device
-from grpokern._models.weights import read_weights
+from grpokern._models.reader import read_weights
 from grpokern._perf.costs import Cost, step_costs
 from grpokern._perf.workload import random_prompts
 

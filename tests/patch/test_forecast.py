@@ -9,7 +9,7 @@ import transformers
 
 import grpokern
 from grpokern import UnsupportedError
-from grpokern._models import weights
+from grpokern._models import reader
 from grpokern._models.decoder import describe
 from grpokern._models.trained import trained_layers
 from hub import hub  # noqa: F401
@@ -133,7 +133,7 @@ def test_patch_copies_no_weight_and_does_not_mind_where_they_wait(tmp_path):
     trainer = make_trainer(tmp_path, lora=True, cache_implementation="static")
     trainer.model.to("meta")  # as FSDP's cpu_ram_efficient_loading leaves all ranks but one
     attributes = set(vars(trainer.model.get_base_model()))
-    with mock.patch.object(weights, "stack_adapters") as stack, mock.patch("torch._foreach_copy_") as stage:
+    with mock.patch.object(reader, "stack_adapters") as stack, mock.patch("torch._foreach_copy_") as stage:
         grpokern.patch(trainer, strict=True)
     assert not stack.called and not stage.called
     assert set(vars(trainer.model.get_base_model())) == attributes | {"generate"}

@@ -8,7 +8,7 @@ import torch
 
 import grpokern
 from grpokern._models.decoder import describe
-from grpokern._models.weights import read_weights
+from grpokern._models.reader import read_weights
 from grpokern._score.heads import scoring_head
 from hub import hub  # noqa: F401
 from models import tiny_model

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from grpokern._cli import main
 from grpokern._models.decoder import describe
-from grpokern._models.weights import read_weights
+from grpokern._models.reader import read_weights
 from grpokern._perf import decode as _profile_decode
 from grpokern._perf import profile
 from grpokern._perf.advice import on_decode, on_step

@@ -8,7 +8,7 @@ import _grpokern
 import grpokern
 from grpokern._cli import main
 from grpokern._models.decoder import describe
-from grpokern._models.weights import read_weights
+from grpokern._models.reader import read_weights
 from grpokern._perf import tune
 from grpokern._perf.search import search
 from grpokern._rollout import core, tuned

@@ -16,9 +16,9 @@ from grpokern._models.altered import NOISE
 from grpokern._models.decoder import check_device, check_shapes, describe
 from grpokern._models.description import Description
 from grpokern._models.positions import for_lengths
+from grpokern._models.reader import layer_dtype, survey_weights
 from grpokern._models.sharding import sharded_units
 from grpokern._models.trained import Unfit, trained_layers
-from grpokern._models.weights import layer_dtype, survey_weights
 from grpokern._patch.generate import check_generation
 from grpokern._score.attention import attention_sources
 from grpokern._score.delta import why_plain

@@ -12,7 +12,7 @@ import torch
 
 from grpokern._base.checks import ROWS_AT_ONCE
 from grpokern._models.decoder import describe
-from grpokern._models.weights import read_weights, survey_weights
+from grpokern._models.reader import read_weights, survey_weights
 from grpokern._perf.costs import Cost, experts_touched, step_costs
 from grpokern._perf.device import Ceilings, energy_of, measure_ceilings, seconds_of
 from grpokern._perf.trace import Launch, busy_seconds, charges, replays, trace

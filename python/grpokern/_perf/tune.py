@@ -15,7 +15,8 @@ import _grpokern
 from grpokern._base.device import queue_on
 from grpokern._models.decoder import describe
 from grpokern._models.loading import auto_class
-from grpokern._models.weights import Matrix, Projection, Weights, read_weights
+from grpokern._models.reader import read_weights
+from grpokern._models.weights import Matrix, Projection, Weights
 from grpokern._perf.search import search
 from grpokern._rollout.core import Core
 from grpokern._rollout.request import Endings, build, check_sampling

@@ -18,8 +18,9 @@ from grpokern._base.device import available_bytes, queue_on
 from grpokern._models.decoder import describe, inner_model
 from grpokern._models.description import Description
 from grpokern._models.positions import for_lengths
+from grpokern._models.reader import read_weights
 from grpokern._models.sharding import gathered
-from grpokern._models.weights import Weights, read_weights
+from grpokern._models.weights import Weights
 from grpokern._rollout.request import Drawn, Request
 from grpokern._rollout.stamp import Stamp, stamp_of
 from grpokern._rollout.storage import held_in_place

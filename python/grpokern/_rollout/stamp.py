@@ -9,7 +9,7 @@ import torch
 import _grpokern
 from grpokern._base.device import queue_on
 from grpokern._models.description import Description
-from grpokern._models.weights import list_weights
+from grpokern._models.reader import list_weights
 
 
 class Stamp(NamedTuple):

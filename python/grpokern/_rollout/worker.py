@@ -14,8 +14,8 @@ import torch
 import _grpokern
 from grpokern._models.decoder import describe, find_decoder
 from grpokern._models.positions import for_lengths
+from grpokern._models.reader import list_weights
 from grpokern._models.sharding import gathered
-from grpokern._models.weights import list_weights
 from grpokern._rollout.core import Core, Report
 from grpokern._rollout.request import Drawn, Request
 from grpokern._rollout.stamp import fingerprint, stamp_of

@@ -19,7 +19,7 @@ from grpokern._libraries.peft import active_module, adapter_state
 from grpokern._libraries.torch import compiled_module, is_linear_stock, was_never_written
 from grpokern._models.altered import own_class, why_it_must_run
 from grpokern._models.description import Description, Frame
-from grpokern._models.weights import layer_dtype
+from grpokern._models.reader import layer_dtype
 from grpokern._score.heads.head import Others, linear_head, wrapped_head
 from grpokern._score.shadows import Shadow
 
