@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from trl.models import prepare_fsdp
 
 import grpokern
 from grpokern._rollout import core
@@ -61,7 +62,7 @@ def wrapped_trainer(folder, wrapper, checkpointed=False, **settings):
         AcceleratorState._shared_state.update(distributed_type=DistributedType.FSDP, fsdp_plugin=plugin)
         trainer.is_fsdp_enabled = True
         if trainer.ref_model is not None:
-            fully_shard(trainer.ref_model)
+            trainer.ref_model = prepare_fsdp(trainer.ref_model, trainer.accelerator)
     return trainer
 
 
