@@ -98,7 +98,7 @@ def _lists_of(batches: Sequence[Batch]) -> tuple[str, ...]:
 
 def rewarded(rollout: Rollout, grades: Grades, n: int, reward_truncated: bool) -> Batch:
     lists = {name: getattr(rollout, name) for name in ("prompt_ids", "completion_ids", "truncated")}
-    lists["experts"] = rollout.experts
+    lists["experts"] = getattr(rollout, "experts", None)  # a sampler of the user's own may know of none
     return graded(grades, n, reward_truncated, logprobs=rollout.logprobs.cpu(), texts=rollout.texts or [], **lists)
 
 

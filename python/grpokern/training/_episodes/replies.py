@@ -81,7 +81,7 @@ class Replies:
             for index, message in enumerate(messages)
         ]
         results = [message for message in messages if message["role"] == "tool"]
-        # Gemma 4 names a result after the call that has its id. Llama 3 takes only one call.
+        # Some templates name a result after the call that has its id, and others take only one call.
         with suppress(ValueError):
             return self._after(system, _calling(results), messages)
         return self._after(system, _calling(results[:1]), messages)
