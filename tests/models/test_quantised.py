@@ -232,9 +232,10 @@ def test_the_flag_needs_adapters():
         grpo.Config(load_in_4bit=True)
 
 
-def test_the_profiler_counts_four_bits(tmp_path):
+@pytest.mark.parametrize("part", [[], ["--decode-only"]], ids=["whole", "decode"])
+def test_the_profiler_counts_four_bits(tmp_path, part, capsys):
     start, sizes = save_start(tmp_path / "start", **SIZES, num_attention_heads=8), []
-    for flags in [], ["--load-in-4bit"]:
+    for flags in part, [*part, "--load-in-4bit"]:
         work = [
             "--prompts-per-step",
             "2",
@@ -253,6 +254,8 @@ def test_the_profiler_counts_four_bits(tmp_path):
         ops = json.loads((tmp_path / "p.json").read_text())["decode"]["ops"]
         sizes += [op["minimum_bytes"] for op in ops if op["name"] == "gate_up"]
     assert 0.12 < sizes[1] / sizes[0] < 0.2  # of fp32, with the adapters
+    assert main(["profile", "--model", start, "--device", "cpu", *work, *flags, "--random-weights"]) != 0
+    assert "can't go with --random-weights" in capsys.readouterr().err
 
 
 def test_a_patched_trainer_has_stocks_gradients(tmp_path):

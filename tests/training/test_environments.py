@@ -12,11 +12,13 @@ from importlib.resources import files
 from pathlib import Path
 
 import pytest
+from transformers.utils import get_json_schema
 
 import episodes
 import grpokern
 from episodes import CHATML, ROWS
 from grpokern.training import Config
+from grpokern.training._episodes.reading import Reader
 from grpokern.training._episodes.replies import Replies
 from grpokern.training._setup import prepare
 
@@ -201,6 +203,28 @@ def test_max_prompt_tokens_leaves_a_resets_text_alone(play, monkeypatch):
 
 
 # Tools
+
+
+@pytest.mark.parametrize(
+    ("name", "end"),
+    [
+        *[(name, "<|im_end|>") for name in ("qwen3", "qwen3_5_nothink", "nemotron_3_nano")],
+        *[("gemma4", "<|tool_response>"), ("glm4moe", "<|observation|>"), ("llama3_2", "<|eot_id|>")],
+    ],
+)
+def test_a_call_is_read_whole_or_not_at_all(name, end):
+    tokenizer, schemas = episodes.chat_tokenizer(template_of(name), end), [get_json_schema(divide)]
+    made = {"name": "divide", "arguments": {"a": 123, "b": 456}}
+    chat = [
+        {"role": "user", "content": "Go"},
+        {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": made}]},
+    ]
+    render = partial(tokenizer.apply_chat_template, tools=schemas, add_generation_prompt=True, return_dict=False)
+    prompt, whole = render(chat[:1]), render([*chat, {"role": "tool", "name": "divide", "content": "7"}])
+    start = max(size for size in range(len(prompt) + 1) if prompt[:size] == whole[:size])
+    reader, turn = Reader(tokenizer, schemas, None), whole[start : whole.index(0, start) + 1]
+    read = [reader.read(turn[: kept + 1], whole[:start])[0].get("tool_calls") for kept in range(len(turn))]
+    assert read[-1] and all(call["function"] == made for calls in filter(None, read) for call in calls)
 
 
 def test_a_call_that_is_cut_off_is_not_run(play):

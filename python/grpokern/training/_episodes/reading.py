@@ -6,6 +6,8 @@ from typing import Any
 
 from grpokern.rewards._tools import Message
 
+_MORE = "\0"
+
 
 class Reader:
     def __init__(self, tokenizer: Any, schemas: list[dict[str, Any]], chat_template: str | None) -> None:
@@ -31,8 +33,13 @@ class Reader:
         if not self._template["fields"]["tool_calls"].keys() & {"close", "close_pattern"}:
             return False
         parser = self._tokenizer.get_response_parser(self._template, prefix=before, tools=self._schemas)
-        parser.feed(self._tokenizer.decode(ids) + "\0")  # which settles a closing pattern that could go on
-        return any((event["type"], event["field"]) == ("region_close", "tool_calls") for event in parser.finalize()[1])
+        events = parser.feed(self._tokenizer.decode(ids) + _MORE) + parser.finalize()[1]
+        # What the model would write next goes into an open call's body, or into its name.
+        return any(
+            (event["text"] if "text" in event else _checked(event["value"])["function"]["name"]).endswith(_MORE)
+            for event in events
+            if event["field"] == "tool_calls" and event["type"] != "region_open"
+        )
 
 
 def _checked(call: Any) -> dict[str, Any]:

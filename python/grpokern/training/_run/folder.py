@@ -256,7 +256,7 @@ class Run:
             if step != self._config.steps or getattr(model, "is_quantized", False):
                 return "adapter"
             if why := why_not_merged(model):
-                advice = "Use the adapter, or repeat the command with --resume where there is room"
+                advice = "Any that is there is from an earlier save. Use the adapter, or --resume where there is room"
                 warnings.warn(f"{self.folder / 'model'} is not written: {why}. {advice}", stacklevel=1)
                 return "adapter"
             model = merged(self._config, state["model"])
