@@ -90,12 +90,12 @@ def test_the_update_rates_count_useful_work(script, monkeypatch):
     assert row["tflops"] * row["ms"] * 1e9 == pytest.approx(4 * size * 2 * (8 + 4 * 8))
 
 
-@pytest.mark.filterwarnings("error:grpokern")  # the clock must not turn off any part of the patch
 def test_the_loop_takes_a_stock_sampler(script, monkeypatch):
     ours, stock = rows_of(script("train_step"), monkeypatch, "--workload tiny --ways eager")
     assert (ours["way"], stock["way"]) == ("grpokern", "HF eager, stock update") and stock["update_seconds"] > 0
 
 
+@pytest.mark.filterwarnings("error:grpokern")  # the clock must not turn off any part of the patch
 def test_a_trl_step_is_split_into_its_parts(script, monkeypatch):
     pytest.importorskip("trl")
     pytest.importorskip("peft")
