@@ -23,7 +23,7 @@ from grpokern.training._policy import make_trainable
 from hub import hub  # noqa: F401
 from models import assert_follows, page_bytes, random_prompts, state_pages, tiny_model
 from passes import layer_calls
-from runs import ROWS, STOPS, low_token, records, save_start, small_config
+from runs import ROWS, low_token, records, save_start, small_config
 from test_pass import checkpointed, with_lora
 from test_score import assert_matches_stock, assert_same_gradients, gradients, ragged
 from trainers import assert_same, make_trainer, peft, recorded_rollouts, replay, train
@@ -331,8 +331,7 @@ def test_replay_is_an_option_for_trainers():
 @pytest.mark.filterwarnings("error:the model runs on transformers")
 @pytest.mark.parametrize("rank", [0, 2])
 def test_a_run_replays(tmp_path, rank):
-    start = save_start(tmp_path / "start")
-    tiny_model("granitemoe", vocab_size=257, eos_token_id=STOPS).save_pretrained(start)
+    start = save_start(tmp_path / "start", family="granitemoe")
     with replayed() as shares, mock.patch.object(grpo, "_apply_gradient", wraps=grpo._apply_gradient) as applied:
         grpo.train(replace(small_config(start, tmp_path / "run"), lora_rank=rank, kl_coef=0.1), low_token, ROWS)
     assert applied.call_count == 2
@@ -350,8 +349,7 @@ def test_a_run_adapts_dense_layers_and_no_expert_or_refuses():
 
 
 def test_a_merge_that_memory_cannot_hold_waits_for_a_resume(tmp_path):
-    start = save_start(tmp_path / "start")
-    tiny_model("granitemoe", vocab_size=257, eos_token_id=STOPS).save_pretrained(start)
+    start = save_start(tmp_path / "start", family="granitemoe")
     config, memory = replace(small_config(start, tmp_path / "run"), lora_rank=2), SimpleNamespace(available=1, free=0)
     with (
         mock.patch.multiple("psutil", virtual_memory=lambda: memory, swap_memory=lambda: memory),

@@ -16,7 +16,7 @@ from grpokern._models.trained import computes_in
 from hub import hub  # noqa: F401
 from models import assert_follows, random_prompts, tiny_model
 from passes import layer_calls
-from runs import ROWS, STOPS, data_on_disk, low_token, records, save_start, small_config
+from runs import ROWS, data_on_disk, low_token, records, save_start, small_config
 from test_pass import checkpointed, with_lora
 from test_score import assert_matches_stock, gradients, loss_of, ours, ragged, stock
 from trainers import assert_same_gradients, make_trainer, peft, recorded_rollouts, replay, train
@@ -184,8 +184,7 @@ def test_a_run_that_resumes(tmp_path, stored):
 @pytest.mark.filterwarnings("error:the model runs on transformers")
 @pytest.mark.parametrize("stored", [None, torch.bfloat16, torch.float16], ids=str)
 def test_a_run_whose_layers_call_bitsandbytes(tmp_path, stored):
-    start = save_start(tmp_path / "start")
-    tiny_model("qwen3_5_text", vocab_size=257, eos_token_id=STOPS, **RECURRENT).save_pretrained(start)
+    start = save_start(tmp_path / "start", family="qwen3_5_text", **RECURRENT)
     if stored:
         settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=stored)
         AutoModelForCausalLM.from_pretrained(start, dtype=stored, quantization_config=settings).save_pretrained(start)

@@ -16,13 +16,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from trl.models import prepare_fsdp
 
 import grpokern
 from grpokern._rollout import core
 from models import model_with_limit, tiny_model
 from passes import layer_calls
-from trainers import fix_completions, make_trainer, recorded_rollouts, some_prompts, train
+from trainers import fix_completions, make_trainer, recorded_rollouts, some_prompts, train, trl
 
 WRAPPERS = ["ddp", "fsdp2"]
 SETTINGS = {
@@ -62,7 +61,7 @@ def wrapped_trainer(folder, wrapper, checkpointed=False, **settings):
         AcceleratorState._shared_state.update(distributed_type=DistributedType.FSDP, fsdp_plugin=plugin)
         trainer.is_fsdp_enabled = True
         if trainer.ref_model is not None:
-            trainer.ref_model = prepare_fsdp(trainer.ref_model, trainer.accelerator)
+            trainer.ref_model = trl.models.prepare_fsdp(trainer.ref_model, trainer.accelerator)
     return trainer
 
 
@@ -216,7 +215,7 @@ def main(rank, folder):
 
 
 if __name__ == "__main__":
-    import trl.trainer.grpo_trainer  # noqa: F401 (the ranks are forks, so that the slow imports happen once)
+    import trl.trainer.grpo_trainer
 
     gc.freeze()
     torch.multiprocessing.start_processes(main, (Path(sys.argv[1]),), nprocs=2, start_method="fork")

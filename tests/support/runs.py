@@ -18,10 +18,10 @@ ROWS = [{"prompt": f"Say {index}:", "answer": index} for index in range(40)]
 STOPS = list(range(0, 257, 3))  # many EOS ids, so that random completions end
 
 
-def save_start(folder, target=None, **sizes):
+def save_start(folder, target=None, family="qwen2", **sizes):
     pieces = ["<|endoftext|>", *sorted(ByteLevel.alphabet())]
     Qwen2Tokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, merges=[]).save_pretrained(folder)
-    model = tiny_model("qwen2", target, vocab_size=len(pieces), eos_token_id=STOPS, max_position_embeddings=64, **sizes)
+    model = tiny_model(family, target, vocab_size=len(pieces), eos_token_id=STOPS, max_position_embeddings=64, **sizes)
     model.save_pretrained(folder)
     return str(folder)
 

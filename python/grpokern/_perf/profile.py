@@ -73,12 +73,14 @@ def profile(
 def _model(config: Config, device: torch.device, decode_only: bool, random_weights: bool) -> Any:
     """The loop trains fp32 weights. A GPU holds those that stay as they are in bf16."""
     dtype = torch.bfloat16 if device.type == "cuda" and (decode_only or config.lora_rank) else torch.float32
-    if not random_weights and decode_only:
+    if random_weights:
+        if config.load_in_4bit:
+            raise ValueError(
+                "--load-in-4bit quantises a checkpoint as it is read, so it can't go with --random-weights"
+            )
+        settings = AutoConfig.from_pretrained(config.model)
+        with device:
+            return auto_class(settings.model_type).from_config(settings, dtype=dtype)
+    if decode_only:
         return load_model(config.model, dtype=dtype, device=device, in_4bit=config.load_in_4bit)
-    if not random_weights:
-        return load_policy(config, device)
-    if config.load_in_4bit:
-        raise ValueError("--load-in-4bit quantises a checkpoint as it is read, so it can't go with --random-weights")
-    settings = AutoConfig.from_pretrained(config.model)
-    with device:
-        return auto_class(settings.model_type).from_config(settings, dtype=dtype)
+    return load_policy(config, device)
