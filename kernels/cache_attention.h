@@ -86,6 +86,8 @@ typedef struct {
     int32_t shared_at, shared_keys;
     int32_t shared_first; /* the position of the first shared key. Own key j is at the row's `shared` + j */
     int32_t own_at, own_begin, own_end; /* own_begin is a multiple of GK_PAGE, and starts pages[own_at] */
+    int32_t own_lead;                   /* full pages of its own that may be read before the shared ones */
+    bool lone;                          /* no other item reads its shared keys, or few of them */
 } gk_attention_item;
 
 /* Decode: q/k norm, RoPE, cache write and attention. q, k and v are only read. A row's parts are
@@ -100,6 +102,8 @@ typedef struct {
     float *partials;   /* [parts, q_heads, head_dim + GK_PARTIAL_TAIL] */
     uint32_t *tickets; /* [row_count, kv_heads]: zero before and after */
     int32_t row_count, item_count;
+    int32_t busy_items; /* about how many are not padding */
+    bool narrow;        /* none has over GK_NARROW_QUERIES queries */
     int32_t window; /* unless 0, a row sees only this many keys, its new one included. Pages behind them are not read */
     float scale;
 } gk_decode_attention_params;

@@ -22,13 +22,14 @@ typedef enum {
 typedef enum { GK_F32, GK_BF16, GK_F16 } gk_dtype;
 
 enum {
-    GK_PAGE = 16,          /* keys in a cache page: one tensor-core step */
-    GK_BURST = 8,          /* most decode steps between two looks by the host */
-    GK_TILE_QUERIES = 64,  /* most queries in one decode attention item */
-    GK_MAX_HEAD_DIM = 512, /* a GPU takes multiples of 16 */
-    GK_NARROW_HEAD = 128,  /* a wider head is cut into slices of this size */
-    GK_SUM_TILE = 128,     /* logits in one gk_tile_sum */
-    GK_CUDA_ALIGN = 16,    /* bytes, for pointers and row strides */
+    GK_PAGE = 16,           /* keys in a cache page: one tensor-core step */
+    GK_NARROW_QUERIES = 16, /* in one MMA */
+    GK_BURST = 16,          /* most decode steps between two looks by the host */
+    GK_TILE_QUERIES = 64,   /* most queries in one decode attention item */
+    GK_MAX_HEAD_DIM = 512,  /* a GPU takes multiples of 16 */
+    GK_NARROW_HEAD = 128,   /* a wider head is cut into slices of this size */
+    GK_SUM_TILE = 128,      /* logits in one gk_tile_sum */
+    GK_CUDA_ALIGN = 16,     /* bytes, for pointers and row strides */
     GK_ERROR_BYTES = 320,
 };
 
@@ -76,6 +77,7 @@ typedef struct gk_context {
 
     /* Set by the back end. */
     int processors;   /* multiprocessors, or threads */
+    int shared_bytes; /* of a multiprocessor */
     int capability;   /* 90 for sm_90; 0 on the CPU */
     bool capturing;   /* ops are being recorded into a step graph */
     int outer_device; /* current before `open` */

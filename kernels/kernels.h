@@ -27,6 +27,7 @@ typedef struct gk_backend {
     int32_t max_rows;            /* rows decoded at once */
     int32_t block_rows;          /* rows that keep a matrix product efficient; bounds scratch */
     int32_t items_per_processor; /* decode attention items that keep one processor busy */
+    int32_t busy_percent;        /* of the processors, that with an item each use all of the memory's bandwidth */
     int32_t narrow_keys;         /* prompt keys for each processor, below which latency outweighs reading them again */
 
     gk_status (*open)(gk_context *ctx);
@@ -58,7 +59,7 @@ typedef struct gk_backend {
     bool (*can_tile)(const gk_context *ctx, const gk_linear_params *p, const gk_tiling *tiling);
     int32_t (*tilings)(const gk_context *ctx, const gk_linear_params *p, gk_tiling all[GK_MOST_TILINGS]);
 
-    /* Whether `linear` takes this product of quantised matrices, whatever its tiling. NULL if it never does. */
+    /* Whether `linear` takes this product of quantised matrices. NULL if it never does. */
     bool (*takes_quantised)(const gk_linear_params *p);
 
     gk_status (*expand)(gk_context *ctx, const gk_expand_params *p);

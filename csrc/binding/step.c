@@ -64,6 +64,7 @@ static void store(gk_call *call, step_object *self, const gk_batch *batch, PyObj
     if (call->failed) return;
     p->rows = (gk_row *)(base + rows), p->row_count = (int32_t)batch->rows.count;
     p->items = (gk_attention_item *)(base + items), p->item_count = (int32_t)batch->items.count;
+    p->busy_items = p->item_count, p->narrow = batch->narrow;
     p->pages = (int32_t *)(base + pages);
     p->tickets = (uint32_t *)(base + tickets);
     p->partials = (float *)(base + partials);

@@ -4,10 +4,11 @@ enum {
     /* Up to here each row reads its prompt itself, from L2 after the first: cheaper than a merge. */
     SHORT_PROMPT = 256,
     SHORTEST_SPAN = 512, /* keys; a shorter item costs more in set-up and merging than it balances */
-    SPAN_STEP = 64,      /* keys in the kernel's tile */
+    CHEAP_PARTS = 8,     /* but this many merge at once, and their spans may be as short as */
+    FEWEST_ELEMENTS = 32 << 10,
+    SPAN_STEP = 64, /* keys in the kernel's tile */
     /* A prompt item of one MMA's queries runs and merges far sooner than a full one, but reads the prompt more often.
      */
-    NARROW_QUERIES = 16,
     NARROW_SHORTEST = 256,
     NARROW_LONGEST = 1024,
 };
@@ -97,9 +98,9 @@ static int64_t shared_keys(const gk_batch *batch, int32_t most_rows) {
 
 static int32_t own_keys(const gk_sequence *sequence) { return (int32_t)sequence->pages.count * GK_PAGE; }
 
-/* The length of the even pieces, each near `span`, that cover `keys`. */
-static int32_t piece_length(int64_t keys, int64_t span) {
-    return (int32_t)gk_round_up(gk_ceil_div(keys, gk_max(1, (keys + span / 2) / span)), SPAN_STEP);
+/* The length of this many even pieces, or of one, that cover `keys`. */
+static int32_t piece_length(int64_t keys, int64_t pieces) {
+    return (int32_t)gk_round_up(gk_ceil_div(keys, gk_max(1, pieces)), SPAN_STEP);
 }
 
 static gk_status add_item(gk_context *ctx, gk_batch *batch, gk_attention_item item) {
@@ -111,7 +112,7 @@ static gk_status add_item(gk_context *ctx, gk_batch *batch, gk_attention_item it
 }
 
 static gk_status add_shared_items(gk_context *ctx, gk_batch *batch, gk_stretch s, int32_t most_rows, int64_t span) {
-    const int32_t piece = piece_length(s.keys, span), end = s.first + s.count;
+    const int32_t piece = piece_length(s.keys, (s.keys + span / 2) / span), end = s.first + s.count;
     const int32_t tile_rows = (int32_t)gk_ceil_div(s.count, gk_ceil_div(s.count, most_rows));
     for (int32_t key = 0; key < s.keys; key += piece) {
         for (int32_t row = s.first; row < end; row += tile_rows) {
@@ -126,14 +127,18 @@ static gk_status add_shared_items(gk_context *ctx, gk_batch *batch, gk_stretch s
     return GK_OK;
 }
 
-/* The last `prompt_keys` keys of the row's prompt, and then its own. */
-static gk_status add_own_items(gk_context *ctx, gk_batch *batch, int32_t row, const gk_sequence *sequence,
-                               int32_t prompt_at, int32_t prompt_keys, int64_t span) {
+/* What is unread of the row's prompt, and then its own keys. Rows come to a prompt that they share at different times,
+ * so that memory is busy while L2 serves it. */
+static gk_status add_own_items(gk_context *ctx, gk_batch *batch, const gk_group *g, int32_t row,
+                               const gk_sequence *sequence, int64_t span) {
+    const int32_t prompt_at = g->pages_at + g->unread, prompt_keys = unread_keys(batch, g);
     const int32_t before = (int32_t)gk_round_up(prompt_keys, GK_PAGE), keys = own_keys(sequence);
-    const int32_t piece = piece_length((int64_t)before + keys, span), pages_at = (int32_t)batch->pages.count;
+    const int32_t piece = piece_length((int64_t)before + keys, ((int64_t)before + keys) / span);
+    const int32_t pages_at = (int32_t)batch->pages.count;
     for (int64_t i = 0; i < sequence->pages.count; i++) GK_PUSH(ctx, batch->pages, sequence->pages.at[i]);
     for (int32_t key = -before; key < keys; key += piece) {
         const int32_t read = (int32_t)gk_min(before + key, before), own = (int32_t)gk_max(0, key);
+        const int32_t full = (int32_t)gk_max(0, gk_min(sequence->length, key + piece) - own) / GK_PAGE;
         GK_TRY(add_item(ctx, batch,
                         (gk_attention_item){.row = row,
                                             .rows = 1,
@@ -142,9 +147,19 @@ static gk_status add_own_items(gk_context *ctx, gk_batch *batch, int32_t row, co
                                             .shared_first = batch->rows.at[row].shared - prompt_keys + read,
                                             .own_at = pages_at + own / GK_PAGE,
                                             .own_begin = own,
-                                            .own_end = (int32_t)gk_max(0, gk_min(keys, key + piece))}));
+                                            .own_end = (int32_t)gk_max(0, gk_min(keys, key + piece)),
+                                            .own_lead = full * (row % 8) / 8,
+                                            .lone = g->count == 1 && prompt_keys > 2 * SHORT_PROMPT}));
     }
     return GK_OK;
+}
+
+/* As many as run at once: two to a processor, or three with the shared ones. Where rows need no merge otherwise, they
+ * stay whole if there are enough to keep memory busy. */
+static int64_t own_items(const gk_context *ctx, const gk_batch *batch, int32_t kv_heads) {
+    const int64_t rows = batch->rows.count, two = 2 * ctx->processors / kv_heads;
+    if (batch->items.count > 0) return gk_max(rows, gk_max(two * 3 / 4, two * 3 / 2 - batch->items.count));
+    return 100 * rows * kv_heads >= (int64_t)ctx->backend->busy_percent * ctx->processors ? rows : two;
 }
 
 gk_status gk_batch_plan(gk_context *ctx, gk_batch *batch, gk_sequence *const *sequences, int32_t count, int32_t q_heads,
@@ -164,33 +179,37 @@ gk_status gk_batch_plan(gk_context *ctx, gk_batch *batch, gk_sequence *const *se
     }
     GK_TRY(find_stretches(ctx, batch, SHORT_PROMPT / slices));
 
-    const int32_t narrow_rows = (int32_t)gk_max(1, NARROW_QUERIES / (q_heads / kv_heads));
+    const int32_t narrow_rows = (int32_t)gk_max(1, GK_NARROW_QUERIES / (q_heads / kv_heads));
     const int64_t narrow_keys = shared_keys(batch, narrow_rows) * kv_heads / ctx->processors;
     const bool narrow = narrow_keys * slices < ctx->backend->narrow_keys;
     if (narrow) most_rows = narrow_rows;
+    batch->narrow = narrow && q_heads / kv_heads <= GK_NARROW_QUERIES;
 
     const gk_group *const groups_end = batch->groups.at + batch->groups.count;
-    int64_t keys = shared_keys(batch, most_rows);
+    int64_t own = 0;
     for (const gk_group *g = batch->groups.at; g < groups_end; g++) {
         const int32_t shared = keys_before(batch, g, g->depth);
         for (int32_t row = g->first; row < g->first + g->count; row++) {
-            keys += unread_keys(batch, g) + own_keys(sequences[row]);
+            own += unread_keys(batch, g) + own_keys(sequences[row]);
             batch->longest = (int32_t)gk_max(batch->longest, (int64_t)shared + own_keys(sequences[row]));
             GK_PUSH(ctx, batch->rows,
                     ((gk_row){.shared = shared, .own = sequences[row]->length, .state = GK_ROW_LIVE}));
         }
     }
-    int64_t span =
-        gk_max(SHORTEST_SPAN / slices, keys * kv_heads / ctx->processors / ctx->backend->items_per_processor);
-    int64_t prompt_span =
-        narrow ? gk_min(gk_max(narrow_keys / 2, NARROW_SHORTEST / slices), NARROW_LONGEST / slices) : span;
+    const int64_t fair = (shared_keys(batch, most_rows) + own) * kv_heads / ctx->processors; /* keys of a processor */
+    const int64_t narrow_span = gk_max(narrow_keys / 2, gk_min(fair / 3, SHORTEST_SPAN / slices));
+    const int64_t prompt_span = narrow ? gk_min(gk_max(narrow_span, NARROW_SHORTEST / slices), NARROW_LONGEST / slices)
+                                       : gk_max(SHORTEST_SPAN / slices, fair / ctx->backend->items_per_processor);
 
     /* Shared items go first. They are the slowest, and a row's merge then falls to its own item. */
     for (int64_t i = 0; i < batch->stretches.count; i++)
         GK_TRY(add_shared_items(ctx, batch, batch->stretches.at[i], most_rows, prompt_span));
+    const int64_t shortest =
+        gk_min(SHORTEST_SPAN / slices, gk_max(FEWEST_ELEMENTS / head_dim, own / count / CHEAP_PARTS));
+    const int64_t span = gk_max(shortest, own / own_items(ctx, batch, kv_heads));
     for (const gk_group *g = batch->groups.at; g < groups_end; g++) {
         for (int32_t i = g->first; i < g->first + g->count; i++) {
-            GK_TRY(add_own_items(ctx, batch, i, sequences[i], g->pages_at + g->unread, unread_keys(batch, g), span));
+            GK_TRY(add_own_items(ctx, batch, g, i, sequences[i], span));
             gk_row *row = &batch->rows.at[i];
             row->first_part = batch->parts;
             if (row->parts > 1) batch->parts += row->parts;

@@ -30,6 +30,7 @@ typedef struct {
     GK_ARRAY(int32_t) pages;
     int32_t parts;       /* of the rows that have more than one */
     int32_t longest;     /* keys that a row may have while the plan holds */
+    bool narrow;         /* no item has over GK_NARROW_QUERIES queries */
     int64_t prompt_keys; /* that the items read, for each KV head */
 
     GK_ARRAY(int32_t) ends; /* for an ancestor's page in `pages`, the keys up to its end */

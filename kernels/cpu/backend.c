@@ -67,6 +67,7 @@ const gk_backend *gk_cpu_backend(void) {
         .max_rows = 256,
         .block_rows = 256,
         .items_per_processor = 2,
+        .busy_percent = 200,
         .open = cpu_open,
         .close = cpu_close,
         .describe = cpu_describe,

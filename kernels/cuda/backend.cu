@@ -48,6 +48,7 @@ gk_status open(gk_context *ctx) {
     GK_TRY(read(&major, cudaDevAttrComputeCapabilityMajor));
     GK_TRY(read(&minor, cudaDevAttrComputeCapabilityMinor));
     GK_TRY(read(&ctx->processors, cudaDevAttrMultiProcessorCount));
+    GK_TRY(read(&ctx->shared_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor));
     ctx->capability = 10 * major + minor;
     if (ctx->capability < OLDEST_CAPABILITY) {
         return gk_fail(ctx, GK_UNSUPPORTED, "cuda:%d is sm_%d, and grpokern needs sm_%d or newer", ctx->device,
@@ -130,6 +131,7 @@ gk_backend make_table() {
     table.max_rows = 1024;
     table.block_rows = 4096;
     table.items_per_processor = 6; // two waves of three resident blocks
+    table.busy_percent = 45;
     table.narrow_keys = 2560;
     table.open = open;
     table.close = close;

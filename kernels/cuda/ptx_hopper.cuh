@@ -52,6 +52,10 @@ __device__ __forceinline__ void arrive_at(uint32_t barrier) {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+__device__ __forceinline__ void arrive_at(uint32_t barrier, uint32_t times) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(times) : "memory");
+}
+
 __device__ __forceinline__ void expect_at(uint32_t barrier, uint32_t bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
@@ -72,12 +76,6 @@ struct Barrier {
 // Orders this thread's ordinary accesses with those of the copy engine and wgmma.
 __device__ __forceinline__ void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 __device__ __forceinline__ void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
-
-__device__ __forceinline__ uint32_t load_acquire(const uint32_t *from) {
-    uint32_t value;
-    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
-    return value;
-}
 
 __device__ __forceinline__ void store_release(uint32_t *to, uint32_t value) {
     asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
@@ -127,19 +125,6 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap &map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// An L2 policy for data that is read once.
-__device__ __forceinline__ uint64_t evict_first() {
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    return policy;
-}
-
-__device__ __forceinline__ uint64_t evict_normally() {
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-    return policy;
-}
-
 // As copy_box_async below, for a matrix.
 __device__ __forceinline__ void copy_box_async(uint32_t to, const CUtensorMap &map, int x, int y, uint32_t barrier,
                                                uint64_t policy) {
@@ -149,7 +134,16 @@ __device__ __forceinline__ void copy_box_async(uint32_t to, const CUtensorMap &m
                  : "memory");
 }
 
-// The same to one place in both blocks of a cluster of two. Each block's barrier counts the bytes.
+// The same to one place in the cluster's `blocks`, a bit for each. Each block's barrier counts the bytes.
+__device__ __forceinline__ void copy_box_to_blocks(uint32_t to, const CUtensorMap &map, int x, int y, uint32_t barrier,
+                                                   uint16_t blocks, uint64_t policy) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(to),
+                 "l"(&map), "r"(x), "r"(y), "r"(barrier), "h"(blocks), "l"(policy)
+                 : "memory");
+}
+
+// And in a cluster of two, to both.
 __device__ __forceinline__ void copy_box_to_pair(uint32_t to, const CUtensorMap &map, int x, int y, uint32_t barrier) {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
                  "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),

@@ -195,6 +195,13 @@ def test_prompts_too_long_to_read_again(gpu, head_dim):
     check(gpu, 14, 2, head_dim, [(15_000, list(range(rows))) for rows in (17, 9, 4, 1)])
 
 
+@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("groups", [4, 6, 8, 12])
+def test_each_number_of_blocks_to_a_multiprocessor(gpu, groups, head_dim):
+    # Rows come to their prompt at different points of their own keys.
+    check(gpu, 56, 8, head_dim, [(200, list(range(140, 148)))] * groups)
+
+
 def test_many_short_rows(target):
     check(target, 2, 2, 128, [(20, [0, 200, 31, 5] * 10)] * 4)
 

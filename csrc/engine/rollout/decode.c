@@ -149,6 +149,8 @@ static gk_status plan_batch(gk_context *ctx, gk_decoder *d, const gk_scheduler *
     const gk_head_shape h = d->model->heads[item_load(d->model->heads[1]) > item_load(d->model->heads[0])];
     GK_TRY(
         gk_batch_plan(ctx, &d->batch, d->sequences.at, (int32_t)d->sequences.count, h.q_heads, h.kv_heads, h.head_dim));
+    for (const gk_head_shape *kind = d->model->heads; kind < d->model->heads + 2; kind++)
+        d->batch.narrow &= kind->q_heads / kind->kv_heads <= h.q_heads / h.kv_heads;
     for (int64_t i = 0; i < d->riders.count; i++) {
         gk_row *row = &d->batch.rows.at[i];
         row->token = gk_sample_input(d->riders.at[i].sample, row->own);
@@ -177,7 +179,7 @@ static gk_status find_step(gk_context *ctx, gk_decoder *d, gk_step **found) {
     const size_t partial_bytes = gk_partial_bytes(batch, (int32_t)gk_max(heads[0].q_heads, heads[1].q_heads),
                                                   (int32_t)gk_max(heads[0].head_dim, heads[1].head_dim));
     const bool past_window = d->model->window > 0 && batch->longest > d->model->window;
-    if (shape->moves == d->memory->moves && shape->past_window >= past_window &&
+    if (shape->moves == d->memory->moves && shape->past_window >= past_window && shape->narrow <= batch->narrow &&
         shape->sampling.inv_temperature == d->common.inv_temperature && shape->items >= batch->items.count &&
         shape->partials_at - shape->pages_at >= GK_BYTES(batch->pages) &&
         shape->bytes - shape->partials_at >= partial_bytes) {
@@ -186,6 +188,7 @@ static gk_status find_step(gk_context *ctx, gk_decoder *d, gk_step **found) {
     if (step->graph) ctx->backend->graph_free(step->graph);
     step->graph = NULL;
     shape->sampling = d->common, shape->past_window = past_window;
+    shape->busy_items = (int32_t)batch->items.count, shape->narrow = batch->narrow;
     shape->moves = -1; /* until it has its memory */
     int64_t spare_items = batch->parts > 0 ? batch->items.count / 4 : 0;
     shape->items = (int32_t)gk_max(rows, batch->items.count + spare_items);
@@ -229,6 +232,8 @@ static gk_status issue_step(gk_context *ctx, const gk_decoder *d, const gk_step_
                                                   .tickets = d->tickets,
                                                   .row_count = shape->rows,
                                                   .item_count = shape->items,
+                                                  .busy_items = shape->busy_items,
+                                                  .narrow = shape->narrow,
                                                   .window = shape->past_window ? d->model->window : 0};
     return gk_model_decode(ctx, d->model, &pass, &step);
 }

@@ -18,7 +18,9 @@ typedef struct {
 
 /* Where a decode step finds its batch. A captured step is good while none of this changes. */
 typedef struct {
-    int32_t rows, items;                 /* launched, padding included */
+    int32_t rows, items; /* launched, padding included */
+    int32_t busy_items;  /* these two as in gk_decode_attention_params */
+    bool narrow;
     size_t pages_at, partials_at, bytes; /* in GK_PLAN, after the items */
     int64_t moves;
     bool past_window; /* a row may be */

@@ -29,6 +29,7 @@ __device__ __forceinline__ gk_attention_item trimmed(const gk_decode_attention_p
         if (p.rows[item.row + row].state == GK_ROW_LIVE) floor = min(floor, first_seen(p, p.rows[item.row + row]));
     }
     floor = max(0, warp_reduce(floor, [](int a, int b) { return min(a, b); }));
+    item.own_lead = 0;
     const int behind = max(0, floor - item.shared_first), pages = behind < item.shared_keys ? behind / GK_PAGE : 0;
     item.shared_keys = behind < item.shared_keys ? item.shared_keys - pages * GK_PAGE : 0;
     item.shared_at += pages, item.shared_first += pages * GK_PAGE;
@@ -37,7 +38,7 @@ __device__ __forceinline__ gk_attention_item trimmed(const gk_decode_attention_p
     return item;
 }
 
-// An item's keys as one list of pages: the shared ones, then the row's own.
+// An item's keys as one list of pages: the shared ones, then the row's own. Only a plain head takes the item's lead.
 struct Span {
     gk_attention_item item;
     int shared_pages, pages, own_keys;
@@ -48,6 +49,13 @@ struct Span {
         shared_pages = ceil_div<unsigned>(item.shared_keys, GK_PAGE);
         pages = shared_pages + ceil_div<unsigned>(own_keys, GK_PAGE);
         new_page = is_new && item.own_begin <= own && own < item.own_end ? pages - 1 : -1;
+    }
+
+    // The page that is read in this turn.
+    __device__ int at(int turn) const {
+        return turn < item.own_lead                  ? shared_pages + turn
+               : turn < item.own_lead + shared_pages ? turn - item.own_lead
+                                                     : turn;
     }
 
     // GK_PAGE or more in a full page; 0 or less past the last page.
@@ -70,7 +78,8 @@ struct Span {
 
 // A slice of a page. Keys from `cached` on become zeros: unused cache may hold NaN, and the new key isn't there yet.
 template <typename T, typename H>
-__device__ __forceinline__ void fetch_page(uint32_t to, const T *from, int cached, int size, int slice) {
+__device__ __forceinline__ void fetch_page(uint32_t to, const T *from, int cached, int size, int slice,
+                                           uint64_t policy) {
     constexpr int D = H::D / SLICES<H>, CHUNKS = D / 8, ROWS_AT_ONCE = WARP / CHUNKS;
     const unsigned lane = threadIdx.x % WARP;
     to += swizzled<D>(lane / CHUNKS, lane % CHUNKS),
@@ -79,12 +88,12 @@ __device__ __forceinline__ void fetch_page(uint32_t to, const T *from, int cache
     auto place = [&](int row) { return (to ^ (row % 8) << 4) + row * D * 2; };
     if (!H::GENERAL && cached >= GK_PAGE) {
 #pragma unroll
-        for (int row = 0; row < 2 * GK_PAGE; row += ROWS_AT_ONCE) copy16_async(place(row), from + row * D);
+        for (int row = 0; row < 2 * GK_PAGE; row += ROWS_AT_ONCE) copy16_async_with(policy, place(row), from + row * D);
     } else {
         cached -= lane / CHUNKS;
 #pragma unroll
         for (int row = 0; row < 2 * GK_PAGE; row += ROWS_AT_ONCE) {
-            copy16_async(place(row), from + row * size, row % GK_PAGE < cached);
+            copy16_async_with(policy, place(row), from + row * size, row % GK_PAGE < cached);
         }
     }
 }
@@ -95,31 +104,48 @@ template <typename T, typename H, int THREADS>
 __device__ __forceinline__ void prepare_inputs(char *tile, T *fresh, const gk_decode_attention_params &p,
                                                const Span &span, const Queries &queries, int padded) {
     using Slice = HeadSlice<T, H>;
-    constexpr int D = H::D;
+    constexpr int D = H::D, STEP = THREADS / Slice::LANES;
     const gk_heads &h = p.heads;
     const int extra = span.new_page >= 0 ? 2 : 0; // the key and the value come first
-    for (int first = 0; first < extra + padded; first += THREADS / Slice::LANES) {
-        const int index = first + threadIdx.x / Slice::LANES, query = index - extra;
-        const bool is_q = query >= 0, is_v = !is_q && index == 1, valid = query < queries.count;
-        const int64_t row = span.item.row + (is_q && valid ? queries.row_of(query) : 0);
-        HeadRotation<H> rotation(h, p.rows[row].shared + p.rows[row].own);
-        const int64_t stride = is_q ? h.q_stride : is_v ? h.v_stride : h.k_stride;
-        const T *from = static_cast<const T *>(is_q   ? h.q
-                                               : is_v ? h.v
-                                                      : h.k) +
-                        row * stride +
-                        (is_q ? queries.head_of(query) * q_step<H>(h) : queries.kv_head * H::size(h.head_dim));
+    auto row_at = [&](int query) {
+        return span.item.row + (query >= 0 && query < queries.count ? queries.row_of(query) : 0);
+    };
+    auto head_at = [&](int query) {
+        const bool is_q = query >= 0, is_v = query == -1;
+        return static_cast<const T *>(is_q   ? h.q
+                                      : is_v ? h.v
+                                             : h.k) +
+               row_at(query) * (is_q   ? h.q_stride
+                                : is_v ? h.v_stride
+                                       : h.k_stride) +
+               (is_q ? queries.head_of(query) * q_step<H>(h) : queries.kv_head * H::size(h.head_dim));
+    };
+    auto rotation_at = [&](int query) {
+        return HeadRotation<H>(h, p.rows[row_at(query)].shared + p.rows[row_at(query)].own);
+    };
+
+    int query = threadIdx.x / Slice::LANES - extra;
+    HeadRotation<H> rotation = rotation_at(query);
+    const T *from = head_at(query);
 #pragma unroll
-        for (int i = 0; i < 8; i++) keep(rotation.cosines[i], rotation.sines[i]);
-        if (first == 0) wait_previous_kernel(), release_next_kernel();
-        Slice x(h);
-        if (valid) x.load(from);
+    for (int i = 0; i < 8; i++) keep(rotation.cosines[i], rotation.sines[i]);
+    for (int i = queries.count * D / 8 + threadIdx.x; i < padded * D / 8; i += THREADS)
+        reinterpret_cast<uint4 *>(tile)[i] = {};
+    wait_previous_kernel(), release_next_kernel();
+    Slice x(h);
+    uint4 bits[2];
+    x.fetch(bits, from, query < queries.count);
+    for (int first = -extra; first < queries.count; first += STEP, query += STEP) {
+        const bool is_q = query >= 0, is_v = query == -1, valid = query < queries.count;
+        if (first > -extra && span.item.rows > 1) rotation = rotation_at(query);
+        unpack8<T>(x.low, bits[0]), unpack8<T>(x.high, bits[1]);
+        if (first + STEP < queries.count) x.fetch(bits, head_at(query + STEP), query + STEP < queries.count);
         if (h.q_gain.data || h.k_gain.data || (H::GENERAL && h.norms_v))
             x.norm(h, !valid || is_v ? gk_values{} : is_q ? h.q_gain : h.k_gain, is_v);
         if (h.inv_freq && !is_v) rotation.apply(x);
         if (!is_q) {
             x.store_padded(fresh + is_v * D);
-        } else if (query < padded) {
+        } else if (valid) {
             store8(reinterpret_cast<T *>(tile + swizzled<D>(query, x.low_at / 8)), x.low);
             store8(reinterpret_cast<T *>(tile + swizzled<D>(query, x.high_at / 8)), x.high);
         }
@@ -143,7 +169,7 @@ __global__ void __launch_bounds__(WARPS *WARP, BLOCKS)
     const gk_attention_item item = H::GENERAL ? trimmed(p, p.items[index]) : p.items[index];
     const int own = p.rows[item.row].own, size = H::size(p.heads.head_dim);
     const Span span(item, own, !H::GENERAL || p.heads.k);
-    int page_numbers = span.page_number(p.pages, lane * TEAMS + team); // lane t: this team's page of tile t
+    int page_numbers = span.page_number(p.pages, span.at(lane * TEAMS + team)); // lane t: this team's page of tile t
     bool live = false;
 #pragma unroll
     for (int row = lane; row < GK_TILE_QUERIES; row += WARP) {
@@ -158,10 +184,11 @@ __global__ void __launch_bounds__(WARPS *WARP, BLOCKS)
     auto fetch = [&](int tile, int stage) {
         const int page = tile * TEAMS + team;
         if (page < span.pages) {
-            if (tile % WARP == 0 && tile > 0) page_numbers = span.page_number(p.pages, page + lane * TEAMS);
+            if (tile % WARP == 0 && tile > 0) page_numbers = span.page_number(p.pages, span.at(page + lane * TEAMS));
             const T *from = page_keys<T, H>(p.heads, __shfl_sync(ALL_LANES, page_numbers, tile % WARP), head);
-            fetch_page<T, H>(ring + stage + warp * PAGE_BYTES<D>, from, span.keys_from(page) - (page == span.new_page),
-                             size, slice);
+            fetch_page<T, H>(ring + stage + warp * PAGE_BYTES<D>, from,
+                             span.keys_from(span.at(page)) - (page == span.new_page), size, slice,
+                             item.lone || span.at(page) >= span.shared_pages ? evict_first() : evict_normally());
         }
         commit_copies();
     };
@@ -206,8 +233,9 @@ __global__ void __launch_bounds__(WARPS *WARP, BLOCKS)
         meet_readers();
 #pragma unroll 1
         for (int i = team >> tile_bits; i < min(TEAMS, span.pages - tile * TEAMS); i += TEAMS >> tile_bits) {
-            attention.attend(ring + stage + (i * SLICES<H> + slice) * PAGE_BYTES<D>, span.keys_from(tile * TEAMS + i),
-                             span.position_of(tile * TEAMS + i, own_first), p.scale * LOG2_E);
+            attention.attend(ring + stage + (i * SLICES<H> + slice) * PAGE_BYTES<D>,
+                             span.keys_from(span.at(tile * TEAMS + i)), span.position_of(tile * TEAMS + i, own_first),
+                             p.scale * LOG2_E);
         }
         meet_readers();
         fetch(tile + STAGES, stage);
@@ -229,8 +257,7 @@ gk_status launch_shape(gk_context *ctx, const gk_decode_attention_params &p) {
                        "more than %d query heads of this size to a KV head are not supported on a GPU", QUERIES);
     }
     constexpr int SHARED_BYTES = STAGES * WARPS * PAGE_BYTES<D>, MOST_Y = 65535;
-    static_assert(WARPS % (GK_TILE_QUERIES / TILE_ROWS) == 0 &&
-                  SHARED_BYTES >= WARPS * TILE_ROWS * RESULT_WIDTH<D> * 4);
+    static_assert(SHARED_BYTES >= WARPS * TILE_ROWS * RESULT_WIDTH<D> * 4);
     dim3 grid(p.heads.kv_heads, min(p.item_count, MOST_Y), ceil_div(p.item_count, MOST_Y));
     return launch(ctx, decode_attention_kernel<T, H, WARPS, STAGES, BLOCKS>,
                   {"decode_attention", grid, WARPS * WARP, SHARED_BYTES, true}, p,
@@ -240,16 +267,22 @@ gk_status launch_shape(gk_context *ctx, const gk_decode_attention_params &p) {
 } // namespace
 
 gk_status decode_attention(gk_context *ctx, const gk_decode_attention_params *p) {
-    // Many blocks hide each other's latency. A lone one needs more warps, and a ring of the most that sm_86 has.
-    bool few = static_cast<int64_t>(p->item_count) * p->heads.kv_heads <= ctx->processors;
+    // Memory is kept busiest if all blocks run at once. A lone one needs more warps, and a ring of the most that sm_86
+    // has. Four to a multiprocessor, or many short ones, need fewer.
+    const int64_t each = ceil_div<int64_t>(static_cast<int64_t>(p->busy_items) * p->heads.kv_heads, ctx->processors);
     return with_heads(ctx, p->heads, p->window > 0 || !p->heads.k, [&](auto element, auto head) {
         using T = decltype(element);
         using H = decltype(head);
         if constexpr (H::D == 64) {
-            return few ? launch_shape<T, H, 8, 3, 2>(ctx, *p) : launch_shape<T, H, 4, 3, 4>(ctx, *p);
-        } else if constexpr (H::D == 128) {
-            return few ? launch_shape<T, H, 4, 3, 2>(ctx, *p) : launch_shape<T, H, 4, 2, 3>(ctx, *p);
+            if (each <= 1) return launch_shape<T, H, 8, 3, 2>(ctx, *p);
+            return p->narrow && each > 4 ? launch_shape<T, H, 2, 3, 8>(ctx, *p) : launch_shape<T, H, 4, 3, 4>(ctx, *p);
         } else {
+            if constexpr (!H::GENERAL) {
+                if (p->narrow && each == 4) return launch_shape<T, H, 2, 3, 4>(ctx, *p);
+            }
+            if constexpr (H::D < GK_MAX_HEAD_DIM) {
+                if (each <= (ctx->shared_bytes >= 200 << 10 ? 2 : 1)) return launch_shape<T, H, 4, 3, 2>(ctx, *p);
+            }
             return launch_shape<T, H, 4, 2, 3>(ctx, *p);
         }
     });

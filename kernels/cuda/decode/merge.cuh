@@ -82,6 +82,10 @@ __device__ __forceinline__ void write_results(const gk_decode_attention_params &
 
     // A row with one part has only its own item, so one row speaks for all of them.
     const bool whole = rows[0].count == 1;
+    // A row's last part usually finds the others done, and then needs no fence and no ticket.
+    uint32_t *ticket = p.tickets + static_cast<int64_t>(item.row + threadIdx.x) * p.heads.kv_heads + queries.kv_head;
+    const bool is_last =
+        threadIdx.x == 0 && !whole && item.part + 1 == rows[0].count && load_acquire(ticket) == item.part;
     auto combine = [&](auto copies) {
 #pragma unroll 1
         for (int query = first; query < queries.count; query += STEP) {
@@ -111,10 +115,10 @@ __device__ __forceinline__ void write_results(const gk_decode_attention_params &
 
     // The barrier and the first fence publish the block's part before its ticket, so the last ticket sees them all.
     __syncthreads();
-    if (static_cast<int>(threadIdx.x) < item.rows && rows[threadIdx.x].merge) {
+    if (is_last) {
+        *ticket = 0;
+    } else if (static_cast<int>(threadIdx.x) < item.rows && rows[threadIdx.x].merge) {
         const uint32_t last = rows[threadIdx.x].count - 1;
-        uint32_t *ticket =
-            p.tickets + static_cast<int64_t>(item.row + threadIdx.x) * p.heads.kv_heads + queries.kv_head;
         __threadfence();
         rows[threadIdx.x].merge = atomicInc(ticket, last) == last; // wraps to zero
         if (rows[threadIdx.x].merge) __threadfence();
