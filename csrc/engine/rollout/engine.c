@@ -7,7 +7,10 @@
 #include <string.h>
 #include <time.h>
 
-enum { STREAMED_ROWS = 256 }; /* below this a step costs its weights' bytes, not its arithmetic */
+enum {
+    STREAMED_ROWS = 256, /* below this a step costs its weights' bytes, not its arithmetic */
+    STEADY_ROWS = 8,
+};
 
 gk_status gk_engine_load(gk_context *ctx, gk_engine *e, const gk_model *m) {
     const gk_model *old = &e->model;
@@ -61,7 +64,12 @@ static int32_t burst_length(const gk_context *ctx, const gk_engine *e) {
     if (!ctx->backend->graph_begin) return 1; /* ops run in the call, so a look costs nothing */
     const int64_t rows = gk_min(e->scheduler.max_rows, e->scheduler.unfinished);
     double step_flops = gk_flops_per_token(&e->model) * (double)gk_max(rows, STREAMED_ROWS);
-    return step_flops * GK_BURST <= GK_FLOPS_PER_LOOK ? GK_BURST : (int32_t)(GK_FLOPS_PER_LOOK / step_flops) + 1;
+    /* Steps after the last row's end are wasted, so only a large batch that has stayed the same takes the most. Those
+     * past a stop string may also cost a recurrent row its mark. */
+    const bool steady =
+        rows >= STEADY_ROWS && !e->scheduler.marks && !e->scheduler.first && e->decoder.changes == e->scheduler.changes;
+    const int32_t most = steady ? GK_BURST : GK_BURST / 2;
+    return step_flops * most <= GK_FLOPS_PER_LOOK ? most : (int32_t)(GK_FLOPS_PER_LOOK / step_flops) + 1;
 }
 
 /* Leaves a batch that is ready for `*steps` steps, and that nothing but the device can then fail to collect. */

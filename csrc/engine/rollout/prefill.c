@@ -26,7 +26,8 @@ typedef struct {
     gk_memory *memory;
     gk_scheduler *scheduler;
     gk_tree *tree;
-    int shrunk; /* times that the budgets were halved for want of memory */
+    int shrunk;   /* times that the budgets were halved for want of memory */
+    bool follows; /* another chunk, which may still be running */
 
     GK_ARRAY(piece) pieces;
     GK_ARRAY(int32_t) inputs, positions, slots, lent_slots;
@@ -91,6 +92,19 @@ static gk_chunk put_chunk(input *in, gk_pass *pass, const plans *p) {
     return placed;
 }
 
+static int64_t most_lent(const chunk *c) {
+    return (MOST_LENT_BYTES >> c->shrunk) / (c->model->max_mixer_width * (int64_t)gk_dtype_size(c->model->dtype));
+}
+
+/* Histories grow with every turn, and each move of the workspace costs the step graphs. */
+static int32_t lent_room(const chunk *c) {
+    const int64_t lent = c->lent_slots.count, step = c->ctx->backend->block_rows;
+    if (c->shrunk || lent == 0) return (int32_t)lent;
+    int64_t room = step;
+    while (room < lent) room *= 2;
+    return (int32_t)gk_min(gk_max(gk_min(room, most_lent(c)), gk_round_up(lent, step)), INT32_MAX);
+}
+
 static gk_status run_planned(chunk *c, const plans *p) {
     gk_context *ctx = c->ctx;
     gk_pass pass = {.input_stride = 1,
@@ -101,15 +115,13 @@ static gk_status run_planned(chunk *c, const plans *p) {
     input in = {.of = c};
     (void)put_chunk(&in, &pass, p);
     GK_TRY(gk_memory_ensure(ctx, c->memory, GK_CHUNK_INPUT, in.bytes));
-    /* Histories grow with every turn, and each move of the workspace costs the step graphs. */
-    const int32_t lent_room =
-        (int32_t)gk_min(gk_round_up(pass.lent, c->shrunk ? 1 : ctx->backend->block_rows), INT32_MAX);
     GK_TRY(gk_memory_ensure(ctx, c->memory, GK_WORKSPACE,
-                            gk_workspace_bytes(ctx, c->model, pass.tokens, lent_room, false)));
+                            gk_workspace_bytes(ctx, c->model, pass.tokens, lent_room(c), false)));
     pass.workspace = gk_memory_at(c->memory, GK_WORKSPACE);
     in = (input){.of = c, .device = gk_memory_at(c->memory, GK_CHUNK_INPUT)};
     const gk_chunk placed = put_chunk(&in, &pass, p);
     GK_TRY(in.status);
+    if (c->follows) GK_TRY(ctx->backend->wait(ctx)); /* a long queue would hold up Ctrl-C */
     GK_TRY(gk_model_prefill(ctx, c->model, &pass, &placed));
     return gk_store_choices(ctx, c->tree, c->model, &pass, c->slots.at);
 }
@@ -253,10 +265,8 @@ static gk_status add_piece(chunk *c, piece p) {
 }
 
 static bool overflows(const chunk *c, piece p) {
-    const gk_model *m = c->model;
-    const int64_t row_bytes = m->max_mixer_width * (int64_t)gk_dtype_size(m->dtype);
     return c->inputs.count + p.tokens > c->ctx->backend->block_rows >> c->shrunk ||
-           (c->lent_slots.count + p.lent) * row_bytes > MOST_LENT_BYTES >> c->shrunk;
+           c->lent_slots.count + p.lent > most_lent(c);
 }
 
 static gk_status add_all(chunk *c, const gk_scheduler *s) {
@@ -265,7 +275,7 @@ static gk_status add_all(chunk *c, const gk_scheduler *s) {
         piece p = measure(c, s->running.at[i]);
         if (p.tokens > 0 && c->inputs.count > 0 && overflows(c, p)) {
             GK_TRY(flush(c));
-            GK_TRY(c->ctx->backend->wait(c->ctx)); /* a long queue would hold up Ctrl-C */
+            c->follows = true;
             p = measure(c, p.sample);
         }
         GK_TRY(add_piece(c, p));

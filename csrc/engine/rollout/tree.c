@@ -14,9 +14,13 @@ static key key_at(const int32_t *tokens, int32_t length, int64_t page) {
 }
 
 static int32_t *bucket_of(const gk_tree *tree, int32_t parent, const int32_t *tokens) {
+    /* Each turn looks up a whole history, so the products don't wait for each other. */
     uint64_t hash = (uint32_t)parent;
-    for (int i = 0; i < GK_PAGE; i++)
-        hash = (hash ^ hash >> 29 ^ (uint64_t)(uint32_t)tokens[i] << 32) * 0x9E3779B97F4A7C15U;
+    for (uint32_t i = 0; i < GK_PAGE; i += 2) {
+        const uint32_t salt = (i + 1) * 0x9E3779B9U;
+        hash += (uint64_t)((uint32_t)tokens[i] + salt) * ((uint32_t)tokens[i + 1] + salt * salt);
+    }
+    hash = (hash ^ hash >> 29) * 0x9E3779B97F4A7C15U;
     return &tree->buckets.at[(hash >> 32) & (uint64_t)(tree->buckets.count - 1)];
 }
 
