@@ -149,6 +149,13 @@ class Clock(TrainerCallback):
         self.present = dict.fromkeys(PARTS, 0.0)
 
 
+def briefly_at_first(generate: Callable[..., Any], clock: Clock, vocab: int, length: int, **inputs: Any) -> Any:
+    if clock.steps:
+        return generate(**inputs)
+    generate(**inputs, max_new_tokens=2)
+    return random_completions(vocab, length, **inputs)
+
+
 def measure(mode: str, args: argparse.Namespace, folder: str) -> dict[str, float]:
     """The median step by its whole time."""
     model = in_4bit(build(args.shape)) if args.four_bits else build(args.shape)
@@ -192,6 +199,8 @@ def measure(mode: str, args: argparse.Namespace, folder: str) -> dict[str, float
     replays = mode == "liger" or (mode == "stock" and args.replay)
     if replays:
         model.generate = partial(random_completions, vocab, args.new_tokens)
+    elif mode == "stock":  # its rollout may take minutes, and two tokens warm it up
+        model.generate = partial(briefly_at_first, model.generate, clock, vocab, args.new_tokens)
     clock.watch(trainer)
     if GPU:
         torch.cuda.reset_peak_memory_stats()
