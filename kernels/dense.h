@@ -103,7 +103,8 @@ typedef enum {
 typedef enum {
     GK_ROUTE_LIBRARY,  /* cuBLAS, or the CPU's one way */
     GK_ROUTE_PORTABLE, /* our mma.sync kernel */
-    GK_ROUTE_FUSED,    /* our Hopper kernel, which alone takes a gk_fusion */
+    GK_ROUTE_FUSED,    /* our Hopper kernel */
+    GK_ROUTE_PAIRED,   /* the same, with each read of the weights serving two tiles of rows */
 } gk_route;
 
 /* How a product is run. What a route doesn't use is 0. */
@@ -113,6 +114,9 @@ typedef struct {
     int32_t splits;        /* blocks that share a tile's k */
     int32_t stages;        /* slabs of k in a block's shared memory */
 } gk_tiling;
+
+/* Whether it takes a gk_fusion. */
+static inline bool gk_is_fused(gk_tiling t) { return t.route == GK_ROUTE_FUSED || t.route == GK_ROUTE_PAIRED; }
 
 enum {
     GK_MOST_TILINGS = 2048,
@@ -163,6 +167,10 @@ typedef struct {
     gk_tiling tiling; /* which `can_tile` accepts */
     gk_fusion fusion;
 } gk_linear_params;
+
+static inline bool gk_any_quantised(const gk_matrix matrices[3]) {
+    return matrices[0].quantised.table || matrices[1].quantised.table || matrices[2].quantised.table;
+}
 
 static inline gk_dtype gk_output_dtype(const gk_linear_params *p) {
     return p->kind == GK_LINEAR_LOGITS || p->kind == GK_LINEAR_RESIDUAL ? GK_F32 : p->dtype;

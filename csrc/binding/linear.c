@@ -2,6 +2,7 @@
 #include "binding.h"
 
 #include "engine/rollout/decode.h"
+#include "quantised.h"
 
 /* Reads the factors, which fix the product's shape. */
 static gk_linear_params product_of(gk_call *call, PyObject *x, PyObject *weights[3], int kind) {
@@ -12,8 +13,12 @@ static gk_linear_params product_of(gk_call *call, PyObject *x, PyObject *weights
                           .kind = kind,
                           .dtype = call->dtype};
     for (; p.count < 3 && weights[p.count] != Py_None; p.count++) {
-        bool paired = kind == GK_LINEAR_SWIGLU && p.count > 0;
-        view = GK_VIEW(call, weights[p.count], "weight", GK_COMPUTE, paired ? p.matrices[0].n : GK_ANY, p.k);
+        const int64_t n = kind == GK_LINEAR_SWIGLU && p.count > 0 ? p.matrices[0].n : GK_ANY;
+        if (PyTuple_Check(weights[p.count])) {
+            p.matrices[p.count] = gk_read_quantised(call, weights[p.count], "weight", n, p.k);
+            continue;
+        }
+        view = GK_VIEW(call, weights[p.count], "weight", GK_COMPUTE, n, p.k);
         p.matrices[p.count] = (gk_matrix){.weight = view.data, .n = (int32_t)view.shape[0]};
         if (!view.data) gk_call_fail(call, PyExc_ValueError, "weight is empty");
     }
@@ -28,6 +33,8 @@ static gk_linear_params product_of(gk_call *call, PyObject *x, PyObject *weights
 static void read_tiling(gk_call *call, gk_linear_params *p, PyObject *given) {
     const gk_backend *backend = call->ctx.backend;
     gk_tiling *t = &p->tiling;
+    if (!call->failed && gk_any_quantised(p->matrices) && !(backend->takes_quantised && backend->takes_quantised(p)))
+        gk_call_fail(call, PyExc_ValueError, "weights: these must be expanded first");
     if (call->failed || !backend->default_tiling) return;
     if (given == Py_None) {
         *t = backend->default_tiling(&call->ctx, p);
@@ -48,7 +55,7 @@ static void read_fusion(gk_call *call, gk_linear_params *p, PyObject *given) {
     gk_fusion *f = &p->fusion;
     int parts;
     if (given == Py_None) return;
-    if (p->tiling.route != GK_ROUTE_FUSED) gk_call_fail(call, PyExc_ValueError, "fusion: this route has none");
+    if (!gk_is_fused(p->tiling)) gk_call_fail(call, PyExc_ValueError, "fusion: this route has none");
     if (call->failed || !PyArg_Parse(given, "(OifOOOOf)", &x_squares, &parts, &f->eps, &gained, &gain, &squares,
                                      &tile_sums, &f->inv_temperature)) {
         call->failed = true;

@@ -25,9 +25,7 @@ static inline int32_t gk_outputs(const gk_projection *p) {
     return p->matrices[0].n + p->matrices[1].n + p->matrices[2].n;
 }
 
-static inline bool gk_is_quantised(const gk_projection *p) {
-    return p->matrices[0].quantised.table || p->matrices[1].quantised.table || p->matrices[2].quantised.table;
-}
+static inline bool gk_is_quantised(const gk_projection *p) { return gk_any_quantised(p->matrices); }
 
 /* What mixers and feed-forwards share: residual += residual_scale * after(out(f(in(norm(residual))))). */
 typedef struct {

@@ -59,10 +59,10 @@ static const gk_tiling *look_up(const gk_tuned *table, int32_t count, const gk_t
     return NULL;
 }
 
-/* A product in order is remembered apart from its like, and is never tuned. */
+/* A product in order or in 4 bits is remembered apart from its like, and is never tuned. */
 static gk_tiling tiling_for(gk_forward *f, const gk_linear_params *p) {
     const gk_backend *backend = f->ctx->backend;
-    gk_tuned entry = {.kind = p->in_order ? ~(int32_t)p->kind : (int32_t)p->kind,
+    gk_tuned entry = {.kind = (int32_t)p->kind | p->in_order << 8 | gk_any_quantised(p->matrices) << 9,
                       .rows = p->rows,
                       .k = p->k,
                       .n = gk_output_width(p)};
@@ -89,12 +89,11 @@ static gk_linear_params product_of(gk_forward *f, const gk_projection *projectio
                               f->norms <= ORDERED_NORMS && (kind == GK_LINEAR_CONCAT || kind == GK_LINEAR_RESIDUAL),
                           .fusion = {.x_squares = f->squares, .eps = f->eps}};
     memcpy(p.matrices, projection->matrices, sizeof p.matrices);
-    /* Our kernels would fetch expanded weights before they are written. */
-    if (!gk_is_quantised(projection)) p.tiling = tiling_for(f, &p);
+    p.tiling = tiling_for(f, &p);
     return p;
 }
 
-static bool is_fused(gk_linear_params p) { return p.tiling.route == GK_ROUTE_FUSED; }
+static bool is_fused(gk_linear_params p) { return gk_is_fused(p.tiling); }
 
 static gk_status expand_if_needed(const gk_forward *f, gk_linear_params *p) {
     const gk_backend *backend = f->ctx->backend;

@@ -149,8 +149,8 @@ struct Launch {
     dim3 grid;
     unsigned threads;
     size_t shared_bytes = 0;
-    bool early = false;   // may start before the previous kernel ends; it calls wait_previous_kernel()
-    unsigned cluster = 1; // blocks along x that share their shared memory
+    bool early = false; // may start before the previous kernel ends; it calls wait_previous_kernel()
+    dim3 cluster = 1;   // blocks that share their shared memory
 };
 
 // Not inline: <map> and <mutex> would add a third to the time that a small file takes to compile.
@@ -175,9 +175,9 @@ gk_status launch(gk_context *ctx, void (*kernel)(Params...), const Launch &shape
         attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
         attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
     }
-    if (shape.cluster > 1) {
+    if (shape.cluster.x * shape.cluster.y > 1) {
         attributes[count].id = cudaLaunchAttributeClusterDimension;
-        attributes[count++].val.clusterDim = {shape.cluster, 1, 1};
+        attributes[count++].val.clusterDim = {shape.cluster.x, shape.cluster.y, 1};
     }
     cudaLaunchConfig_t config = {shape.grid,     dim3(shape.threads), shape.shared_bytes,
                                  stream_of(ctx), attributes,          count};

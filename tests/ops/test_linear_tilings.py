@@ -18,6 +18,17 @@ def test_every_tiling(target, kind, rows, k, widths):
         assert torch.equal(product.check(expected, tiling), product.check(expected, tiling)), tiling
 
 
+@pytest.mark.parametrize("rows", ROWS)
+@pytest.mark.parametrize("k", [64, 320, 2624])
+@pytest.mark.parametrize(("kind", "widths"), [(kind, widths) for kind, _, widths in SHAPES])
+def test_every_tiling_in_4_bits(gpu, kind, rows, k, widths):
+    product = Product(gpu, kind, rows, k, widths, four_bits=True)
+    expected = product.expected()
+    shortest_rings = [(*tiling[:4], max(4, 384 // tiling[2])) for tiling in product.tilings if tiling[2]]
+    for tiling in [None, *product.tilings, *shortest_rings]:
+        assert torch.equal(product.check(expected, tiling), product.check(expected, tiling)), tiling
+
+
 @pytest.mark.parametrize(("rows", "parts"), list(zip(ROWS, [1, 7, 64, 66, 200], strict=True)))
 @pytest.mark.parametrize(("kind", "k", "widths"), SHAPES)
 def test_rows_are_divided_by_their_rms(gpu, kind, rows, parts, k, widths):

@@ -73,31 +73,34 @@ template <typename Out> struct DirectFinisher {
         keep(to[0], to[1], columns[0], columns[1]);
     }
 
-    template <int N> __device__ __forceinline__ void scale(float (&sums)[N][4], const RowScales &scales) const {
+    template <int N> __device__ __forceinline__ void scale(float (&sums)[N][4], int n, const RowScales &scales) const {
+        const float2 bias = biases[4 * n];
 #pragma unroll
-        for (int n = 0; n < N; n++) {
-            const float2 bias = biases[4 * n];
-#pragma unroll
-            for (int i = 0; i < 4; i++) sums[n][i] = sums[n][i] * scales.of[i / 2] + (i % 2 ? bias.y : bias.x);
-        }
+        for (int i = 0; i < 4; i++) sums[n][i] = sums[n][i] * scales.of[i / 2] + (i % 2 ? bias.y : bias.x);
     }
 
     template <int N, typename Combine>
-    __device__ __forceinline__ void gate(const float (&sums)[N][4], Combine combine) const {
+    __device__ __forceinline__ void gate(float (&sums)[N][4], const RowScales &scales, Combine combine) const {
 #pragma unroll
-        for (int i = 0; i < N; i++) {
-            const int n = i / 2, half = i % 2;
-            const float *gates = sums[n] + 2 * half, *ups = sums[N / 2 + n] + 2 * half;
-            const uint32_t pair = pack2<Out>(combine(gates[0], ups[0]), combine(gates[1], ups[1]));
-            store_if(8 * n < columns[half], to[half] + 8 * n, pair);
+        for (int n = 0; n < N / 2; n++) {
+            if (N > 16 && n % 4 == 0) __syncwarp(); // or the compiler starts on all at once, and spills
+            scale(sums, n, scales), scale(sums, N / 2 + n, scales);
+#pragma unroll
+            for (int half = 0; half < 2; half++) {
+                const float *gates = sums[n] + 2 * half, *ups = sums[N / 2 + n] + 2 * half;
+                const uint32_t pair = pack2<Out>(combine(gates[0], ups[0]), combine(gates[1], ups[1]));
+                store_if(8 * n < columns[half], to[half] + 8 * n, pair);
+            }
         }
     }
 
     // The bias is -inf past the vocabulary.
     template <int N>
-    __device__ __forceinline__ void logits(const gk_linear_params &p, const Place &at,
-                                           const float (&sums)[N][4]) const {
+    __device__ __forceinline__ void logits(const gk_linear_params &p, const Place &at, float (&sums)[N][4],
+                                           const RowScales &scales) const {
         static_assert(8 * N == GK_SUM_TILE);
+#pragma unroll
+        for (int n = 0; n < N; n++) scale(sums, n, scales);
 #pragma unroll
         for (int i = 0; i < 2 * N; i++) {
             const int n = i / 2, half = i % 2;
@@ -146,11 +149,12 @@ template <typename T, int COLUMNS> struct ConcatFinisher {
         return splits * ((at.rows - blockIdx.x + splits - 1) / splits) * COLUMNS * sizeof(float);
     }
 
+    // `first_block` is the tile's first in the cluster.
     __device__ __forceinline__ ConcatFinisher(const gk_linear_params &p, const Place &at, const float *biases,
-                                              uint32_t inbox, Barrier &arrived)
+                                              uint32_t inbox, Barrier &arrived, int threads, int first_block)
         : splits(p.tiling.splits) {
         const gk_fusion &f = p.fusion;
-        const int each = ceil_div(at.rows, splits), step = (blockDim.x - WARP) / LANES, block = blockIdx.x;
+        const int each = ceil_div(at.rows, splits), step = threads / LANES, block = blockIdx.x;
         const int line = threadIdx.x / LANES, slot = threadIdx.x % LANES, own = min(slot, COLUMNS / 4 - 1);
         const int column = own / 4 * 16 + own % 4 * 2, row = at.first_row + line * splits + block;
         const int own_lines = ceil_div(max(0, at.rows - block - line * splits), step * splits);
@@ -159,8 +163,8 @@ template <typename T, int COLUMNS> struct ConcatFinisher {
             const int sent = at.row + 8 * i;
             send_to[i] = inbox + (block * each + sent / splits) * LINE_BYTES + 16 * at.quad,
             signal[i] = shared_address(&arrived);
-            if (splits > 1)
-                send_to[i] = in_block(send_to[i], sent % splits), signal[i] = in_block(signal[i], sent % splits);
+            const int owner = first_block + sent % splits;
+            if (splits > 1) send_to[i] = in_block(send_to[i], owner), signal[i] = in_block(signal[i], owner);
             if (sent >= at.rows) signal[i] = 0;
             lines[i] = slot == own && at.first + column + 8 * i < at.n ? own_lines : 0;
             bias[i] = *reinterpret_cast<const float2 *>(biases + column + 8 * i);

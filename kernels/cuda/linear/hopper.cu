@@ -4,9 +4,11 @@
 // A block computes a tile of up to 128 rows, 64 to a warpgroup. The weights are wgmma's wide side, whose size is free
 // enough to cut any matrix into about one tile for each multiprocessor. One more warp feeds a ring of slabs by the copy
 // engine. The grid is [splits of k, row tiles, column tiles], and a tile's splits are a cluster (finish.cuh).
+// With many rows L2 would bound it, so two tiles of rows may pair up in a cluster, and each fetch half of the weights.
 //
 // Large matrices are bound by memory. Small ones are bound by the chain from one kernel's last store to the next
 // one's first, so in a step graph the ring fills with weights while earlier kernels still run.
+#include "cuda/quantised/expander.cuh"
 #include "cuda/tensor_map.cuh"
 #include "finish.cuh"
 
@@ -19,7 +21,7 @@
 namespace gk {
 namespace {
 
-constexpr int GROUP_ROWS = 64, ROW_BYTES = SLAB * 2;
+constexpr int GROUP_ROWS = 64;
 // The next kernel may start when this many slabs are left to ask for. Any sooner, its weights would hold up ours.
 constexpr int LEAD = 3;
 constexpr size_t SMALL_INBOX_BYTES = 24 << 10;
@@ -32,7 +34,7 @@ struct Maps {
 // A stage of the ring is the tile's rows of x, then its weights. A warpgroup always reads 64 rows; those past the
 // tile's give sums that are never stored.
 struct Barriers {
-    Barrier full[MOST_STAGES], empty[MOST_STAGES], inbox;
+    Barrier full[MOST_STAGES], empty[MOST_STAGES], inbox, codes[MOST_CHUNKS];
 };
 
 constexpr uint32_t EMPTY = offsetof(Barriers, empty); // from a stage's full barrier to its empty one
@@ -89,27 +91,49 @@ struct Slab {
     }
 };
 
-// Run by a warp, of which one lane does the work.
-template <gk_linear_kind KIND, int COLUMNS>
+// Of the block that has this one's share of k for the other tile of a pair.
+__device__ __forceinline__ int partner() { return blockIdx.x + (1 - blockIdx.y % 2) * gridDim.x; }
+
+// Run by a warp, of which one lane does the work. `coded` of the slabs are 4-bit codes.
+template <gk_linear_kind KIND, int COLUMNS, Feed FEED>
 __device__ __forceinline__ void feed(const Maps &maps, const gk_linear_params &p, const Place &at, Barriers &barriers,
-                                     int first, int count) {
+                                     int first, int count, int coded) {
+    constexpr int HALF_BYTES = COLUMNS / 2 * ROW_BYTES, CHUNKS = code_chunks(COLUMNS);
     const int x_bytes = p.tiling.rows * ROW_BYTES, ahead = fixed(min(p.tiling.stages, count));
     const int k = fixed(p.k), first_row = fixed(at.first_row);
     const uint64_t kept = evict_normally(), once = evict_first();
     Cursor stage(p.tiling, barriers, shared_address(shared_memory()), 1), early = stage;
     Slab slab(first, p.k), early_slab = slab;
-    auto fetch_weights = [&](const Cursor &to, Slab from) {
-        expect_at(to.full, to.step);
-        copy_box_async(to.place + x_bytes, maps.weights[at.matrix][from.adapter], from.column, at.first, to.full, once);
-        if (KIND == GK_LINEAR_SWIGLU) {
-            const uint32_t up = to.place + x_bytes + COLUMNS / 2 * ROW_BYTES;
-            copy_box_async(up, maps.weights[1][from.adapter], from.column, at.first, to.full, once);
+    auto fetch_tile = [&](uint32_t to, int adapter, int column, uint32_t full) {
+        if constexpr (FEED == Feed::PAIRED) {
+            const int half = blockIdx.y % 2, up = KIND == GK_LINEAR_SWIGLU ? half : 0;
+            copy_box_to_blocks(to + half * HALF_BYTES, maps.weights[at.matrix + up][adapter], column,
+                               at.first + (half - up) * COLUMNS / 2, full, (1 | 1 << gridDim.x) << blockIdx.x, once);
+        } else {
+            copy_box_async(to, maps.weights[at.matrix][adapter], column, at.first, full, once);
+            if (KIND == GK_LINEAR_SWIGLU)
+                copy_box_async(to + HALF_BYTES, maps.weights[1][adapter], column, at.first, full, once);
         }
+    };
+    auto fetch_weights = [&](const Cursor &to, Slab from) {
+        if (FEED == Feed::EXPANDED && !from.adapter) return expect_at(to.full, x_bytes);
+        if (FEED == Feed::EXPANDED) arrive_at(to.full, COLUMNS / WARP); // in place of the expanders
+        expect_at(to.full, to.step);
+        fetch_tile(to.place + x_bytes, from.adapter, from.column, to.full);
+    };
+    auto fetch_codes = [&](int chunk) {
+        if (chunk * CHUNK_SLABS >= coded) return;
+        const uint32_t full = shared_address(&barriers.codes[chunk % CHUNKS]);
+        expect_at(full, 2 * HALF_BYTES);
+        fetch_tile(stage.first_place + p.tiling.stages * stage.step + chunk % CHUNKS * 2 * HALF_BYTES, 0,
+                   (first + chunk * CHUNK_SLABS) * (SLAB / CHUNK_SLABS), full);
     };
     auto fetch_x = [&] { copy_box_async(stage.place, maps.x[slab.adapter], slab.column, first_row, stage.full, kept); };
 
     if (!one_lane()) return;
     prefetch_map(maps.x[0]);
+#pragma unroll 1
+    for (int chunk = 0; FEED == Feed::EXPANDED && chunk < CHUNKS; chunk++) fetch_codes(chunk);
 #pragma unroll 1
     for (int i = 0; i < ahead; i++, early.advance(), early_slab.advance(k)) fetch_weights(early, early_slab);
     if (count - ahead <= LEAD) release_next_kernel();
@@ -121,60 +145,95 @@ __device__ __forceinline__ void feed(const Maps &maps, const gk_linear_params &p
         if (left == LEAD) release_next_kernel();
         wait_phase(stage.full + EMPTY, stage.parity ^ 1);
         fetch_weights(stage, slab), fetch_x();
+        const int used = count - ahead - left + 1; // slabs, whose codes have therefore been read
+        if (FEED == Feed::EXPANDED && used % CHUNK_SLABS == 0) fetch_codes(used / CHUNK_SLABS - 1 + CHUNKS);
     }
 }
 
-template <typename T, int N>
+template <typename T, Feed FEED, int N>
 __device__ __forceinline__ void multiply(float (&sums)[N][4], Cursor stage, uint32_t x_at, uint32_t weights_at,
-                                         int count) {
+                                         int count, int stages) {
+    // One instruction's sums must fit the registers that a thread starts with.
+    constexpr int PARTS = FEED == Feed::EXPANDED && N > 16 ? 2 : 1;
+    auto &parts = reinterpret_cast<float(&)[PARTS][N / PARTS][4]>(sums);
     uint32_t previous = 0;
 #pragma unroll 1
     for (; count > 0; count--, previous = stage.full, stage.advance()) {
         wait_phase(stage.full, stage.parity);
+        if (FEED == Feed::EXPANDED) fence_async_shared(); // here it waits for none of the expanders' loads
         pin(sums);
         begin_products();
 #pragma unroll
-        for (uint32_t k = 0; k < SLAB / 16; k++)
-            product_async<T, true>(sums, Operand<false>{stage.place + x_at + 2 * k},
-                                   Operand<false>{stage.place + weights_at + 2 * k});
+        for (uint32_t i = 0; i < SLAB / 16 * PARTS; i++) {
+            const uint32_t k = i / PARTS, part = i % PARTS;
+            product_async<T, true>(
+                parts[part], Operand<false>{stage.place + x_at + 2 * k},
+                Operand<false>{stage.place + weights_at + part * (N / PARTS * 8 * ROW_BYTES / 16) + 2 * k});
+        }
         commit_products();
+        // Wide slabs of expanded weights come slowly, into a short ring.
+        if constexpr (FEED == Feed::EXPANDED && N > 12) previous = stage.full, wait_products<0>();
         wait_products<1>();
-        if (previous && one_lane()) arrive_at(previous + EMPTY);
+        // Only a stage that is filled again is given back: the partner may otherwise have ended.
+        if (previous && (FEED != Feed::PAIRED || count >= stages) && one_lane()) {
+            arrive_at(previous + EMPTY);
+            if (FEED == Feed::PAIRED) arrive_in_cluster(in_block(previous + EMPTY, partner()));
+        }
     }
     wait_products<0>();
     pin(sums);
 }
 
+__host__ __device__ constexpr int other_warps(Feed feed) { return feed == Feed::EXPANDED ? 1 + EXPANDER_WARPS : 1; }
+
+__host__ __device__ constexpr int threads_for(int rows, Feed feed) {
+    return ceil_div(rows, GROUP_ROWS) * WARPGROUP + other_warps(feed) * WARP;
+}
+
 // CONCAT's kernel also serves RESIDUAL. The head has many tiles, and leaves registers for the next one's block.
-template <typename T, gk_linear_kind KIND, int COLUMNS>
-__global__ void __launch_bounds__(2 * WARPGROUP + WARP, KIND == GK_LINEAR_LOGITS ? 2 : 1)
+template <typename T, gk_linear_kind KIND, int COLUMNS, Feed FEED>
+__global__ void __launch_bounds__(threads_for(FEED == Feed::EXPANDED ? EXPANDED_ROWS : MOST_TILE_ROWS, FEED),
+                                  KIND == GK_LINEAR_LOGITS ? 2 : 1)
     fused_linear_kernel(const __grid_constant__ Maps maps, const __grid_constant__ gk_linear_params p, int inbox_at) {
 #if GK_HOPPER_CODE
     __shared__ Barriers barriers;
     __shared__ __align__(8) float biases[COLUMNS];
     const Place at = place_of<KIND, COLUMNS>(p);
-    const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), math_warps = blockDim.x / WARP - 1;
+    const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), math_warps = blockDim.x / WARP - other_warps(FEED);
     const int splits = KIND == GK_LINEAR_CONCAT ? p.tiling.splits : 1,
               slabs = ceil_div(p.k, SLAB) + ceil_div(p.rank, SLAB);
     const int first = slabs * blockIdx.x / splits, count = slabs * (blockIdx.x + 1) / splits - first;
+    const int coded = FEED == Feed::EXPANDED ? max(0, min(count, p.k / SLAB - first)) : 0;
     const bool inbox_in_ring = KIND == GK_LINEAR_CONCAT && inbox_at == 0;
     auto math_barrier = [&] { named_barrier_wait(1, math_warps * WARP); };
 
-    if (threadIdx.x < p.tiling.stages) barriers.full[threadIdx.x].init(1), barriers.empty[threadIdx.x].init(math_warps);
+    if (threadIdx.x < p.tiling.stages) {
+        barriers.full[threadIdx.x].init(FEED == Feed::EXPANDED ? 1 + COLUMNS / WARP : 1);
+        barriers.empty[threadIdx.x].init(FEED == Feed::PAIRED ? 2 * math_warps : math_warps);
+    }
+    if (FEED == Feed::EXPANDED && threadIdx.x < MOST_CHUNKS) barriers.codes[threadIdx.x].init(1);
     if (threadIdx.x == 0 && splits > 1) {
         barriers.inbox.init(1);
         barriers.inbox.arrive_expecting(ConcatFinisher<T, COLUMNS>::bytes_sent_here(at, splits));
     }
     publish_barriers();
     __syncthreads();
-    if (splits > 1 && !inbox_in_ring) cluster_barrier();
-    if (warp == math_warps) {
-        feed<KIND, COLUMNS>(maps, p, at, barriers, first, count);
+    if (FEED == Feed::PAIRED || (splits > 1 && !inbox_in_ring)) cluster_barrier();
+    if (warp >= math_warps) {
+        if (warp == math_warps + other_warps(FEED) - 1) {
+            feed<KIND, COLUMNS, FEED>(maps, p, at, barriers, first, count, coded);
+        } else if constexpr (FEED == Feed::EXPANDED) {
+            shrink_registers<80>();
+            Expander<T, KIND, COLUMNS>{p, at, first, coded}.run(threadIdx.x - WARPGROUP, shared_address(barriers.full),
+                                                                shared_address(barriers.empty),
+                                                                shared_address(barriers.codes));
+        }
         __syncwarp();
         if (splits > 1 && inbox_in_ring) cluster_barrier();
         return;
     }
 
+    if constexpr (FEED == Feed::EXPANDED) grow_registers<144>(); // of 96, by what the expanders give up
     for (int i = threadIdx.x; i < COLUMNS; i += math_warps * WARP) {
         const bool up = KIND == GK_LINEAR_SWIGLU && i >= COLUMNS / 2;
         const T *bias = static_cast<const T *>(p.matrices[at.matrix + up].bias);
@@ -189,10 +248,11 @@ __global__ void __launch_bounds__(2 * WARPGROUP + WARP, KIND == GK_LINEAR_LOGITS
     const uint32_t x_at = fixed(warp / 4 * GROUP_ROWS * ROW_BYTES / 16),
                    weights_at = fixed(p.tiling.rows * ROW_BYTES / 16);
     if constexpr (KIND == GK_LINEAR_CONCAT) {
-        ConcatFinisher<T, COLUMNS> finisher(p, at, biases, ring + inbox_at, barriers.inbox);
+        ConcatFinisher<T, COLUMNS> finisher(p, at, biases, ring + inbox_at, barriers.inbox, math_warps * WARP,
+                                            FEED == Feed::PAIRED ? blockIdx.y % 2 * splits : 0);
         wait_previous_kernel();
         scales.read(), finisher.read(), scales.settle();
-        multiply<T>(sums, stage, x_at, weights_at, count);
+        multiply<T, FEED>(sums, stage, x_at, weights_at, count, p.tiling.stages);
         if (inbox_in_ring) splits > 1 ? cluster_barrier() : math_barrier(); // no warp still reads a ring
         finisher.send(sums, scales);
         splits > 1 ? barriers.inbox.wait(0) : math_barrier();
@@ -202,17 +262,16 @@ __global__ void __launch_bounds__(2 * WARPGROUP + WARP, KIND == GK_LINEAR_LOGITS
         const Finisher finisher(p, at, biases);
         wait_previous_kernel();
         scales.read(), scales.settle();
-        multiply<T>(sums, stage, x_at, weights_at, count);
+        multiply<T, FEED>(sums, stage, x_at, weights_at, count, p.tiling.stages);
         if (warp * 16 >= at.rows) return;
-        finisher.scale(sums, scales);
         if constexpr (KIND == GK_LINEAR_LOGITS) {
-            finisher.logits(p, at, sums);
+            finisher.logits(p, at, sums, scales);
         } else if (p.activation == GK_GELU) {
-            finisher.gate(sums, [](float gate, float up) { return swiglu<T>(gate, up, GK_GELU); });
+            finisher.gate(sums, scales, [](float gate, float up) { return swiglu<T>(gate, up, GK_GELU); });
         } else if (p.fusion.x_squares.data) { // x is not rounded as the trainer's is, so there is no rounding to share
-            finisher.gate(sums, [](float gate, float up) { return activate(gate, GK_SILU) * up; });
+            finisher.gate(sums, scales, [](float gate, float up) { return activate(gate, GK_SILU) * up; });
         } else {
-            finisher.gate(sums, [](float gate, float up) { return swiglu<T>(gate, up, GK_SILU); });
+            finisher.gate(sums, scales, [](float gate, float up) { return swiglu<T>(gate, up, GK_SILU); });
         }
     }
 #else
@@ -220,9 +279,11 @@ __global__ void __launch_bounds__(2 * WARPGROUP + WARP, KIND == GK_LINEAR_LOGITS
 #endif
 }
 
-size_t ring_bytes(const gk_tiling &t) {
+// With that of the codes, which follows it.
+size_t ring_bytes(const gk_linear_params &p, const gk_tiling &t) {
+    const int codes = feed_of(p, t) == Feed::EXPANDED ? code_chunks(t.columns) * t.columns : 0;
     const int past_the_end = std::max(0, ceil_div(t.rows, GROUP_ROWS) * GROUP_ROWS - t.rows - t.columns);
-    return (t.stages * (t.rows + t.columns) + past_the_end) * ROW_BYTES;
+    return (t.stages * (t.rows + t.columns) + past_the_end + codes) * ROW_BYTES;
 }
 
 size_t inbox_bytes(const gk_linear_params &p, const gk_tiling &t) {
@@ -231,54 +292,65 @@ size_t inbox_bytes(const gk_linear_params &p, const gk_tiling &t) {
 
 // A small inbox has room of its own, which saves a barrier. A large one takes the ring's.
 size_t inbox_offset(const gk_linear_params &p, const gk_tiling &t) {
-    return inbox_bytes(p, t) <= SMALL_INBOX_BYTES ? ring_bytes(t) : 0;
+    return inbox_bytes(p, t) <= SMALL_INBOX_BYTES ? ring_bytes(p, t) : 0;
 }
 
+// Four codes count as one element.
 gk_status map_factors(gk_context *ctx, Maps &maps, const gk_linear_params &p) {
-    auto map = [&](CUtensorMap(&pair)[2], const void *base, const void *adapter, cuuint64_t rows, cuuint32_t box_rows) {
-        const cuuint64_t k = p.k, rank = p.rank;
+    auto map = [&](CUtensorMap(&pair)[2], const void *base, const void *adapter, cuuint64_t rows, cuuint64_t k,
+                   cuuint32_t box_rows) {
+        const cuuint64_t rank = p.rank;
         GK_TRY(encode_map<2>(ctx, &pair[0], base, {k, rows}, {2 * k}, {SLAB, box_rows}));
         return rank == 0 ? GK_OK : encode_map<2>(ctx, &pair[1], adapter, {rank, rows}, {2 * rank}, {SLAB, box_rows});
     };
-    const int box_rows = p.kind == GK_LINEAR_SWIGLU ? p.tiling.columns / 2 : p.tiling.columns;
-    for (int i = 0; i < p.count; i++)
-        GK_TRY(map(maps.weights[i], p.matrices[i].weight, p.matrices[i].adapter, p.matrices[i].n, box_rows));
-    return map(maps.x, p.x, p.low, p.rows, p.tiling.rows);
+    const Feed feed = feed_of(p, p.tiling);
+    const int box_rows = p.tiling.columns / (p.kind == GK_LINEAR_SWIGLU || feed == Feed::PAIRED ? 2 : 1);
+    for (int i = 0; i < p.count; i++) {
+        const gk_matrix &m = p.matrices[i];
+        GK_TRY(map(maps.weights[i], m.weight, m.adapter, m.n, feed == Feed::EXPANDED ? p.k / 4 : p.k, box_rows));
+    }
+    return map(maps.x, p.x, p.low, p.rows, p.k, p.tiling.rows);
+}
+
+template <gk_linear_kind KIND, Feed FEED> gk_status run(gk_context *ctx, const gk_linear_params &p) {
+    static constexpr Widths COLUMNS = fused_columns(KIND, FEED);
+    const gk_tiling &t = p.tiling;
+    Maps maps;
+    GK_TRY(map_factors(ctx, maps, p));
+    const dim3 grid(t.splits, ceil_div(p.rows, t.rows), column_tiles(p, t));
+    const dim3 cluster(t.splits, FEED == Feed::PAIRED ? 2 : 1);
+    const unsigned threads = threads_for(t.rows, FEED);
+    const Launch shape = {"linear_fused", grid, threads, fused_shared_bytes(p, t), ctx->capturing, cluster};
+    return with_dtype(p.dtype, [&](auto element) {
+        return with_index<COLUMNS.count>([&](int i) { return COLUMNS.at[i] == t.columns; },
+                                         [&](auto i) {
+                                             constexpr int WIDTH = COLUMNS.at[i.value];
+                                             return launch(ctx,
+                                                           fused_linear_kernel<decltype(element), KIND, WIDTH, FEED>,
+                                                           shape, maps, p, static_cast<int>(inbox_offset(p, t)));
+                                         });
+    });
+}
+
+template <Feed FEED> gk_status run_any_kind(gk_context *ctx, const gk_linear_params &p) {
+    if constexpr (FEED != Feed::EXPANDED) {
+        if (p.kind == GK_LINEAR_LOGITS) return run<GK_LINEAR_LOGITS, FEED>(ctx, p);
+    }
+    return p.kind == GK_LINEAR_SWIGLU ? run<GK_LINEAR_SWIGLU, FEED>(ctx, p) : run<GK_LINEAR_CONCAT, FEED>(ctx, p);
 }
 
 } // namespace
 
 size_t fused_shared_bytes(const gk_linear_params &p, const gk_tiling &t) {
-    return std::max(ring_bytes(t), inbox_offset(p, t) + inbox_bytes(p, t));
+    return std::max(ring_bytes(p, t), inbox_offset(p, t) + inbox_bytes(p, t));
 }
 
 gk_status fused_linear(gk_context *ctx, const gk_linear_params &p) {
-    const gk_tiling &t = p.tiling;
-    Maps maps;
-    GK_TRY(map_factors(ctx, maps, p));
-    const dim3 grid(t.splits, ceil_div(p.rows, t.rows), column_tiles(p, t));
-    const unsigned threads = ceil_div(t.rows, GROUP_ROWS) * WARPGROUP + WARP;
-    const int inbox_at = static_cast<int>(inbox_offset(p, t));
-    const Launch shape = {"linear_fused", grid, threads, fused_shared_bytes(p, t), ctx->capturing, grid.x};
-    return with_dtype(p.dtype, [&](auto element) {
-        using T = decltype(element);
-        if (p.kind == GK_LINEAR_LOGITS)
-            return launch(ctx, fused_linear_kernel<T, GK_LINEAR_LOGITS, GK_SUM_TILE>, shape, maps, p, inbox_at);
-        if (p.kind == GK_LINEAR_SWIGLU) {
-            return with_index<std::size(SWIGLU_COLUMNS)>(
-                [&](int i) { return SWIGLU_COLUMNS[i] == t.columns; },
-                [&](auto i) {
-                    return launch(ctx, fused_linear_kernel<T, GK_LINEAR_SWIGLU, SWIGLU_COLUMNS[i.value]>, shape, maps,
-                                  p, inbox_at);
-                });
-        }
-        return with_index<std::size(CONCAT_COLUMNS)>(
-            [&](int i) { return CONCAT_COLUMNS[i] == t.columns; },
-            [&](auto i) {
-                return launch(ctx, fused_linear_kernel<T, GK_LINEAR_CONCAT, CONCAT_COLUMNS[i.value]>, shape, maps, p,
-                              inbox_at);
-            });
-    });
+    switch (feed_of(p, p.tiling)) {
+    case Feed::ALONE: return run_any_kind<Feed::ALONE>(ctx, p);
+    case Feed::PAIRED: return run_any_kind<Feed::PAIRED>(ctx, p);
+    default: return run_any_kind<Feed::EXPANDED>(ctx, p);
+    }
 }
 
 } // namespace gk

@@ -122,8 +122,8 @@ size_t linear_scratch(int64_t rows, int64_t, int64_t swiglu_n) {
 }
 
 gk_status linear(gk_context *ctx, const gk_linear_params *p) {
+    if (gk_is_fused(p->tiling)) return fused_linear(ctx, *p);
     if (p->matrices[0].quantised.table) return quantised_linear(ctx, *p);
-    if (p->tiling.route == GK_ROUTE_FUSED) return fused_linear(ctx, *p);
     if (p->tiling.route == GK_ROUTE_PORTABLE) return small_linear(ctx, *p);
     if (gk_product_params fused; as_product(fused, ctx, *p)) return by_product(ctx, fused, *p);
     return with_dtype(p->dtype, [&](auto element) { return by_cublas<decltype(element)>(ctx, *p); });

@@ -8,6 +8,7 @@
 namespace gk {
 
 constexpr int SLAB = 64; // elements of k that our kernels take at a time: one swizzled row
+constexpr int ROW_BYTES = SLAB * 2;
 
 // A column of the matrices laid side by side.
 template <typename T> struct Column {
@@ -43,10 +44,34 @@ struct TileShape {
 constexpr TileShape SMALL_TILES[] = {{64, 80}, {32, 80}, {64, 32}, {16, 80}, {32, 48},
                                      {32, 32}, {16, 48}, {16, 32}, {16, 16}};
 
-// The columns that hopper.cu is built for, and its other limits.
-constexpr int CONCAT_COLUMNS[] = {GK_NARROWEST_TILE, 32, 48, 64, 96, 128};
-constexpr int SWIGLU_COLUMNS[] = {32, 48, 64, 80, 96, 128, 160, 192};
-constexpr int MOST_TILE_ROWS = 128, MOST_SPLITS = 8, MOST_STAGES = 16, MOST_SHARED_BYTES = 224 << 10;
+// Where a block of hopper.cu gets its weights: by its own copies, half by another block's, or from 4-bit codes.
+enum class Feed { ALONE, PAIRED, EXPANDED };
+
+inline Feed feed_of(const gk_linear_params &p, const gk_tiling &t) {
+    return gk_any_quantised(p.matrices) ? Feed::EXPANDED : t.route == GK_ROUTE_PAIRED ? Feed::PAIRED : Feed::ALONE;
+}
+
+struct Widths {
+    int count, at[8];
+    const int *begin() const { return at; }
+    const int *end() const { return at + count; }
+};
+
+// The columns that hopper.cu is built for.
+constexpr Widths fused_columns(gk_linear_kind kind, Feed feed) {
+    if (kind == GK_LINEAR_LOGITS) return {feed == Feed::EXPANDED ? 0 : 1, {GK_SUM_TILE}};
+    if (kind != GK_LINEAR_SWIGLU)
+        return feed == Feed::ALONE ? Widths{6, {GK_NARROWEST_TILE, 32, 48, 64, 96, 128}} : Widths{3, {64, 96, 128}};
+    if (feed == Feed::ALONE) return {8, {32, 48, 64, 80, 96, 128, 160, 192}};
+    return feed == Feed::PAIRED ? Widths{3, {128, 160, 192}} : Widths{4, {64, 96, 128, 192}};
+}
+
+// And its other limits.
+constexpr int MOST_TILE_ROWS = 128, MOST_CLUSTER = 8, MOST_STAGES = 16, MOST_SHARED_BYTES = 224 << 10;
+constexpr int EXPANDED_ROWS = 64, EXPANDER_WARPS = 12, CHUNK_SLABS = 4, MOST_CHUNKS = 8;
+
+// Chunks of codes in a block's shared memory.
+__host__ __device__ constexpr int code_chunks(int columns) { return columns > 72 ? 576 / columns : MOST_CHUNKS; }
 
 // Whether the fused kernel may split k. The other kinds have columns enough to fill the chip.
 inline bool splits_k(const gk_linear_params &p) { return p.kind == GK_LINEAR_CONCAT || p.kind == GK_LINEAR_RESIDUAL; }

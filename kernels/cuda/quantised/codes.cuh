@@ -6,13 +6,15 @@
 namespace gk {
 
 // A matrix's tables, in shared memory. The 16 values lie in 16 banks, so no look-up conflicts.
-struct CodeTables {
-    float values[16], nested[256];
+struct alignas(16) CodeTables {
+    float values[16], nested[256], offset;
 
-    // By the whole block, before a barrier.
-    __device__ __forceinline__ void fill(const gk_quantised &q) {
-        if (threadIdx.x < 16) values[threadIdx.x] = q.table[threadIdx.x];
-        for (int i = threadIdx.x; q.nested_table && i < 256; i += blockDim.x) nested[i] = q.nested_table[i];
+    // By all of `threads`, before a barrier.
+    __device__ __forceinline__ void fill(const gk_quantised &q, int thread, int threads) {
+        const float value = q.table[thread % 16], added = q.offset ? *q.offset : 0;
+        for (int i = thread; q.nested_table && i < 256; i += threads) nested[i] = q.nested_table[i];
+        if (thread < 16) values[thread] = value;
+        if (thread == 0) offset = added;
     }
 
     // Eight weights, as four pairs.
@@ -40,8 +42,8 @@ struct StoredScale {
                                       : static_cast<const float *>(q.scales) + block);
     }
 
-    __device__ __forceinline__ float value(const gk_quantised &q, const CodeTables &tables, float offset) const {
-        return q.nested_table ? __fmul_rn(tables.nested[code], factor) + offset : factor;
+    __device__ __forceinline__ float value(const gk_quantised &q, const CodeTables &tables) const {
+        return q.nested_table ? __fmul_rn(tables.nested[code], factor) + tables.offset : factor;
     }
 };
 

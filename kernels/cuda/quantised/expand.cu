@@ -19,13 +19,12 @@ template <typename T> __global__ void __launch_bounds__(THREADS) expand_kernel(c
         codes[i] = static_cast<const uint32_t *>(p.codes)[word];
         scales[i].read(p.quantised, static_cast<int>(word / (GK_BLOCK_WEIGHTS / 8)));
     }
-    const float offset = p.quantised.offset ? *p.quantised.offset : 0;
-    tables.fill(p.quantised);
+    tables.fill(p.quantised, threadIdx.x, THREADS);
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < ROUNDS; i++) {
         uint32_t x[4];
-        tables.expand<T>(x, codes[i], scales[i].value(p.quantised, tables, offset));
+        tables.expand<T>(x, codes[i], scales[i].value(p.quantised, tables));
         if (first + i * THREADS < words)
             static_cast<uint4 *>(p.out)[first + i * THREADS] = make_uint4(x[0], x[1], x[2], x[3]);
     }

@@ -1,4 +1,4 @@
-// Products of a decode batch with 4-bit matrices, which become 16-bit operands only in registers.
+// The portable products of a decode batch with 4-bit matrices, which become 16-bit operands only in registers.
 //
 // A block takes 128 rows of one matrix, up to 64 tokens and a share of k. The weights are mma.sync's tall side, 32 rows
 // to a warp. The order of k is free, so a lane takes 32 adjacent weights of a row, which are 16 bytes with one scale,
@@ -109,8 +109,7 @@ __global__ void __launch_bounds__(THREADS, Shape<TOKENS>::BLOCKS)
 #pragma unroll 1
     for (int i = 0; i < STAGES - 1; i++) fetch_codes(begin + i);
     read_scales(begin);
-    const float offset = q.offset ? *q.offset : 0;
-    tables.fill(q);
+    tables.fill(q, threadIdx.x, THREADS);
     wait_previous_kernel(), release_next_kernel();
 #pragma unroll 1
     for (int i = 0; i < STAGES - 1; i++) fetch_x(begin + i);
@@ -129,7 +128,7 @@ __global__ void __launch_bounds__(THREADS, Shape<TOKENS>::BLOCKS)
         for (int i = 0; i < LANE_LINES; i++) {
             const uint4 x = reinterpret_cast<const uint4 *>(stage)[i * THREADS + threadIdx.x];
             codes[i][0] = x.x, codes[i][1] = x.y, codes[i][2] = x.z, codes[i][3] = x.w;
-            scales[i] = stored[i].value(q, tables, offset);
+            scales[i] = stored[i].value(q, tables);
         }
         read_scales(step + 1);
 #pragma unroll

@@ -20,7 +20,7 @@ namespace gk {
 namespace {
 
 constexpr int ROWS = 128, GROUP_ROWS = 64, PAIR = 2, THREADS = 3 * WARPGROUP;
-constexpr int ROW_BYTES = SLAB * 2, X_BYTES = ROWS * ROW_BYTES;
+constexpr int X_BYTES = ROWS * ROW_BYTES;
 constexpr int HALF_SLAB = SLAB / PAIR;
 constexpr int BAND = 8; // pairs of row tiles that go across together: what the chip reads at once then stays in L2
 constexpr int TURN = 1; // the first of two named barriers

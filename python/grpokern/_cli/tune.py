@@ -41,4 +41,5 @@ def run(args: argparse.Namespace) -> None:
 
 def _in_words(route: int, rows: int, columns: int, splits: int, stages: int) -> str:
     tiles = f"{rows} x {columns} tiles"
-    return ["cuBLAS", f"portable kernel, {tiles}", f"fused kernel, {tiles}, k in {splits}, {stages} stages"][route]
+    fused = f"{tiles}, k in {splits}, {stages} stages"
+    return ["cuBLAS", f"portable kernel, {tiles}", f"fused kernel, {fused}", f"fused kernel, pairs of {fused}"][route]
