@@ -29,7 +29,6 @@ __device__ __forceinline__ gk_attention_item trimmed(const gk_decode_attention_p
         if (p.rows[item.row + row].state == GK_ROW_LIVE) floor = min(floor, first_seen(p, p.rows[item.row + row]));
     }
     floor = max(0, warp_reduce(floor, [](int a, int b) { return min(a, b); }));
-    item.own_lead = 0;
     const int behind = max(0, floor - item.shared_first), pages = behind < item.shared_keys ? behind / GK_PAGE : 0;
     item.shared_keys = behind < item.shared_keys ? item.shared_keys - pages * GK_PAGE : 0;
     item.shared_at += pages, item.shared_first += pages * GK_PAGE;
@@ -38,7 +37,7 @@ __device__ __forceinline__ gk_attention_item trimmed(const gk_decode_attention_p
     return item;
 }
 
-// An item's keys as one list of pages: the shared ones, then the row's own. Only a plain head takes the item's lead.
+// An item's keys as one list of pages: the shared ones, then the row's own.
 struct Span {
     gk_attention_item item;
     int shared_pages, pages, own_keys;
@@ -107,39 +106,25 @@ __device__ __forceinline__ void prepare_inputs(char *tile, T *fresh, const gk_de
     constexpr int D = H::D, STEP = THREADS / Slice::LANES;
     const gk_heads &h = p.heads;
     const int extra = span.new_page >= 0 ? 2 : 0; // the key and the value come first
-    auto row_at = [&](int query) {
-        return span.item.row + (query >= 0 && query < queries.count ? queries.row_of(query) : 0);
-    };
-    auto head_at = [&](int query) {
-        const bool is_q = query >= 0, is_v = query == -1;
-        return static_cast<const T *>(is_q   ? h.q
-                                      : is_v ? h.v
-                                             : h.k) +
-               row_at(query) * (is_q   ? h.q_stride
-                                : is_v ? h.v_stride
-                                       : h.k_stride) +
-               (is_q ? queries.head_of(query) * q_step<H>(h) : queries.kv_head * H::size(h.head_dim));
-    };
-    auto rotation_at = [&](int query) {
-        return HeadRotation<H>(h, p.rows[row_at(query)].shared + p.rows[row_at(query)].own);
-    };
-
-    int query = threadIdx.x / Slice::LANES - extra;
-    HeadRotation<H> rotation = rotation_at(query);
-    const T *from = head_at(query);
-#pragma unroll
-    for (int i = 0; i < 8; i++) keep(rotation.cosines[i], rotation.sines[i]);
     for (int i = queries.count * D / 8 + threadIdx.x; i < padded * D / 8; i += THREADS)
         reinterpret_cast<uint4 *>(tile)[i] = {};
-    wait_previous_kernel(), release_next_kernel();
-    Slice x(h);
-    uint4 bits[2];
-    x.fetch(bits, from, query < queries.count);
-    for (int first = -extra; first < queries.count; first += STEP, query += STEP) {
+#pragma unroll 1
+    for (int first = -extra; first < queries.count; first += STEP) {
+        const int query = first + threadIdx.x / Slice::LANES;
         const bool is_q = query >= 0, is_v = query == -1, valid = query < queries.count;
-        if (first > -extra && span.item.rows > 1) rotation = rotation_at(query);
-        unpack8<T>(x.low, bits[0]), unpack8<T>(x.high, bits[1]);
-        if (first + STEP < queries.count) x.fetch(bits, head_at(query + STEP), query + STEP < queries.count);
+        const int64_t row = span.item.row + (is_q && valid ? queries.row_of(query) : 0);
+        HeadRotation<H> rotation(h, p.rows[row].shared + p.rows[row].own);
+        const int64_t stride = is_q ? h.q_stride : is_v ? h.v_stride : h.k_stride;
+        const T *from = static_cast<const T *>(is_q   ? h.q
+                                               : is_v ? h.v
+                                                      : h.k) +
+                        row * stride +
+                        (is_q ? queries.head_of(query) * q_step<H>(h) : queries.kv_head * H::size(h.head_dim));
+#pragma unroll
+        for (int i = 0; i < 8; i++) keep(rotation.cosines[i], rotation.sines[i]);
+        if (first == -extra) wait_previous_kernel(), release_next_kernel();
+        Slice x(h);
+        if (valid) x.load(from);
         if (h.q_gain.data || h.k_gain.data || (H::GENERAL && h.norms_v))
             x.norm(h, !valid || is_v ? gk_values{} : is_q ? h.q_gain : h.k_gain, is_v);
         if (h.inv_freq && !is_v) rotation.apply(x);
@@ -166,7 +151,8 @@ __global__ void __launch_bounds__(WARPS *WARP, BLOCKS)
     if (index >= p.item_count) return;
 
     // No kernel that may still run writes the rows or the items, nor, in a step graph, this layer's cache.
-    const gk_attention_item item = H::GENERAL ? trimmed(p, p.items[index]) : p.items[index];
+    gk_attention_item item = H::GENERAL ? trimmed(p, p.items[index]) : p.items[index];
+    if (H::GENERAL || WARPS > 4) item.own_lead = 0; // a window may have cut it off, and a lone block only loses time
     const int own = p.rows[item.row].own, size = H::size(p.heads.head_dim);
     const Span span(item, own, !H::GENERAL || p.heads.k);
     int page_numbers = span.page_number(p.pages, span.at(lane * TEAMS + team)); // lane t: this team's page of tile t

@@ -69,7 +69,7 @@ template <typename Visit> void each_fused_tile(const gk_linear_params &p, Visit 
 int default_stages(const gk_context *ctx, const gk_linear_params &p, const gk_tiling &t) {
     if (feed_of(p, t) == Feed::EXPANDED) return stages_within(p, t, 139 << 10);
     const bool paired = t.route == GK_ROUTE_PAIRED;
-    if (p.kind == GK_LINEAR_LOGITS) return std::min(8, stages_within(p, t, (paired ? 110 : 200) << 10));
+    if (p.kind == GK_LINEAR_LOGITS) return std::min(8, stages_within(p, t, (paired || t.rows <= 16 ? 110 : 200) << 10));
     const int64_t block_bytes = ceil_div(slabs_of(p), t.splits) * t.columns * SLAB * 2;
     const bool is_long = blocks_of(p, t) <= ctx->processors && block_bytes > 160 << 10;
     if (t.rows > MOST_TILE_ROWS / 2 && (is_long || paired)) return stages_within(p, t, 200 << 10);
@@ -104,7 +104,10 @@ double fused_cost(const gk_context *ctx, const gk_linear_params &p, const gk_til
     const bool paired = t.route == GK_ROUTE_PAIRED;
     const double megabytes = blocks * slabs * (t.rows + t.columns / (paired ? 2 : 1)) * ROW_BYTES * 1e-6; // from L2
     const double traffic = 0.05 * std::max(0.0, megabytes - 40) + (paired ? 0.5 : 0);
-    return std::hypot(products, memory) + merging * (bound_by_l2 ? 0.3 : 1) + reread + uneven + traffic +
+    // A small o or down is over soon, so the slabs that its ring can't fetch ahead count.
+    const bool is_small = p.kind == GK_LINEAR_RESIDUAL && p.rows <= 64 && memory < 9;
+    const double waiting = is_small ? 0.05 * std::max(0, slabs - default_stages(ctx, p, t)) : 0;
+    return waiting + std::hypot(products, memory) + merging * (bound_by_l2 ? 0.3 : 1) + reread + uneven + traffic +
            0.0018 * blocks;
 }
 
@@ -126,10 +129,10 @@ bool suits_cublas(const gk_linear_params &p) {
 }
 
 // The tile for which the busiest multiprocessor reads least. cuBLAS is faster once that is much; with several
-// matrices it needs more launches.
+// matrices or an adapter it needs more launches.
 gk_tiling default_portable(const gk_context *ctx, const gk_linear_params &p) {
     gk_tiling best = {};
-    int64_t least = (p.count > 1 ? 400 << 10 : 128 << 10) + 1;
+    int64_t least = ((p.count > 1 ? 400 : p.rank > 0 ? 128 : 64) << 10) + 1;
     for (const TileShape &tile : SMALL_TILES) {
         const gk_tiling t = {GK_ROUTE_PORTABLE, tile.rows, tile.columns};
         const int64_t bytes = ceil_div<int64_t>(blocks_of(p, t), ctx->processors) * (t.rows + t.columns) * p.k * 2;

@@ -28,11 +28,6 @@ template <typename T, typename H> struct HeadSlice {
         if (exists()) load8(low, head + low_at), load8(high, head + high_at);
     }
 
-    // As `load`, but nothing waits for the bits yet.
-    __device__ __forceinline__ void fetch(uint4 (&bits)[2], const T *head, bool valid) const {
-        load_if(valid && exists(), bits[0], head + low_at), load_if(valid && exists(), bits[1], head + high_at);
-    }
-
     __device__ __forceinline__ void load_gains(gk_values gains) {
         if (exists()) load_gains8<T>(low, gains, low_at), load_gains8<T>(high, gains, high_at);
     }
