@@ -17,6 +17,7 @@ class Case(NamedTuple):
     portable: bool = False  # our sm_80 kernels, whatever the GPU
     turns: int = 1
     reply_tokens: int = 0  # that each row gets after a turn, as from a tool
+    cache_bytes: int | None = None  # of an Engine, which like vLLM's then need not grow while it is timed
 
     @property
     def longest(self) -> int:
@@ -35,7 +36,7 @@ CASES = {
     "0.6b-long-answers": Case(Workload("qwen3-0.6b", 1, 8, 256, 2048)),
     "1b-1024": Case(Workload("llama3.2-1b", 128, 8, 128, 256)),
     "1.5b": Case(Workload("qwen2.5-1.5b", 16, 8, 256, 1024)),
-    "1.5b-turns": Case(Workload("qwen2.5-1.5b", 8, 8, 1024, 128), turns=8, reply_tokens=256),
+    "1.5b-turns": Case(Workload("qwen2.5-1.5b", 8, 8, 1024, 128), turns=8, reply_tokens=256, cache_bytes=8 << 30),
     "1.7b-long-prompts": Case(Workload("qwen3-1.7b", 4, 16, 4096, 512)),
     "1.7b-lora": Case(Workload("qwen3-1.7b", 8, 8, 256, 1024), lora=True),
     "1.7b-lora-portable": Case(Workload("qwen3-1.7b", 8, 8, 256, 1024), lora=True, portable=True),

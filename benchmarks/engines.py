@@ -9,7 +9,7 @@ import multiprocessing
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -42,10 +42,9 @@ def time_ours(model: Any, case: Case) -> tuple[float, grpokern.Rollout]:
     rollouts = []
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, {"GRPOKERN_PORTABLE": "1"} if case.portable else {}))
-        several = case.turns > 1
-        generate = (
-            stack.enter_context(grpokern.Engine(model)).generate if several else partial(grpokern.generate, model)
-        )
+        generate: Callable[..., grpokern.Rollout] = partial(grpokern.generate, model)
+        if case.turns > 1:
+            generate = stack.enter_context(grpokern.Engine(model, kv_cache_bytes=case.cache_bytes)).generate
 
         def sample(prompts: list[Ids], n: int, tokens: int) -> list[Ids]:
             rollouts.append(generate(prompts, n=n, max_new_tokens=tokens, eos_token_id=[], progress=False))
