@@ -129,7 +129,7 @@ def logprob_backward(
 def linear(
     out: Tensor,
     x: Tensor,
-    weights: tuple[Tensor | None, ...],
+    weights: tuple[Tensor | tuple[Any, ...] | None, ...],
     biases: tuple[Tensor | None, ...],
     kind: int,
     scratch: Tensor,
@@ -140,7 +140,9 @@ def linear(
 ) -> None:
     """`fusion` is (x_squares, their parts, eps, gained, gain, squares, tile_sums, inv_temperature)."""
 
-def tilings(x: Tensor, weights: tuple[Tensor | None, ...], kind: int, queue: Queue, /) -> list[tuple[int, ...]]:
+def tilings(
+    x: Tensor, weights: tuple[Tensor | tuple[Any, ...] | None, ...], kind: int, queue: Queue, /
+) -> list[tuple[int, ...]]:
     """Each is (route, rows, columns, splits, stages)."""
 
 def row_bucket(rows: int, /) -> int: ...

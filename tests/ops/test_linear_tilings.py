@@ -29,6 +29,12 @@ def test_every_tiling_in_4_bits(gpu, kind, rows, k, widths):
         assert torch.equal(product.check(expected, tiling), product.check(expected, tiling)), tiling
 
 
+def test_4_bit_weights_that_no_kernel_reads_are_refused(backend):
+    product = Product(backend, CONCAT, 300, 64, (32,), four_bits=True)
+    with pytest.raises(ValueError, match="expanded first"):
+        product.check(product.expected())
+
+
 @pytest.mark.parametrize(("rows", "parts"), list(zip(ROWS, [1, 7, 64, 66, 200], strict=True)))
 @pytest.mark.parametrize(("kind", "k", "widths"), SHAPES)
 def test_rows_are_divided_by_their_rms(gpu, kind, rows, parts, k, widths):
