@@ -206,7 +206,7 @@ gk_status gk_batch_plan(gk_context *ctx, gk_batch *batch, gk_sequence *const *se
         GK_TRY(add_shared_items(ctx, batch, batch->stretches.at[i], most_rows, prompt_span));
     const int64_t shortest =
         gk_min(SHORTEST_SPAN / slices, gk_max(FEWEST_ELEMENTS / head_dim, own / count / CHEAP_PARTS));
-    const int64_t span = gk_max(shortest, own / own_items(ctx, batch, kv_heads));
+    const int64_t span = gk_max(shortest, own / gk_max(1, own_items(ctx, batch, kv_heads)));
     for (const gk_group *g = batch->groups.at; g < groups_end; g++) {
         for (int32_t i = g->first; i < g->first + g->count; i++) {
             GK_TRY(add_own_items(ctx, batch, g, i, sequences[i], span));
