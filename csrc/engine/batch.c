@@ -4,7 +4,8 @@ enum {
     /* Up to here each row reads its prompt itself, from L2 after the first: cheaper than a merge. */
     SHORT_PROMPT = 256,
     SHORTEST_SPAN = 512, /* keys; a shorter item costs more in set-up and merging than it balances */
-    CHEAP_PARTS = 8,     /* but this many merge at once, and their spans may be as short as */
+    /* But a row may have this many parts, which merge at once, if each has that many elements of keys. */
+    CHEAP_PARTS = 8,
     FEWEST_ELEMENTS = 32 << 10,
     SPAN_STEP = 64, /* keys in the kernel's tile */
     /* A prompt item of one MMA's queries runs and merges far sooner than a full one, but reads the prompt more often.

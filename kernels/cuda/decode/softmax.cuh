@@ -5,7 +5,7 @@
 
 namespace gk {
 
-constexpr int TILE_ROWS = 16; // queries in one MMA
+constexpr int TILE_ROWS = GK_NARROW_QUERIES; // queries in one MMA
 static_assert(GK_PAGE == 16);
 
 // Floats in one query's result: the weighted sums, then the base of the weights and their total.

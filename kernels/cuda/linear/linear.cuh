@@ -70,7 +70,7 @@ constexpr Widths fused_columns(gk_linear_kind kind, Feed feed) {
 constexpr int MOST_TILE_ROWS = 128, MOST_CLUSTER = 8, MOST_STAGES = 16, MOST_SHARED_BYTES = 224 << 10;
 constexpr int EXPANDED_ROWS = 64, EXPANDER_WARPS = 12, CHUNK_SLABS = 4, MOST_CHUNKS = 8;
 
-// Chunks of codes in a block's shared memory.
+// Chunks of codes in a block's shared memory: as many as fit in 72 KiB.
 __host__ __device__ constexpr int code_chunks(int columns) { return columns > 72 ? 576 / columns : MOST_CHUNKS; }
 
 // Whether the fused kernel may split k. The other kinds have columns enough to fill the chip.

@@ -22,6 +22,9 @@ int64_t blocks_of(const gk_linear_params &p, const gk_tiling &t) {
     return static_cast<int64_t>(ceil_div(p.rows, t.rows)) * column_tiles(p, t) * std::max(1, t.splits);
 }
 
+// Tiles of rows in a cluster.
+int tiles_together(const gk_tiling &t) { return t.route == GK_ROUTE_PAIRED ? 2 : 1; }
+
 // Expanded weights need a stage for each slab that is made at once, and the codes must stay ahead of the ring.
 int fewest_stages(const gk_linear_params &p, const gk_tiling &t) {
     return gk_any_quantised(p.matrices) ? std::max(CHUNK_SLABS, EXPANDER_WARPS * WARP / t.columns) : 2;
@@ -33,7 +36,7 @@ int most_stages(const gk_linear_params &p) { return gk_any_quantised(p.matrices)
 bool can_fuse(const gk_linear_params &p, const gk_tiling &t) {
     const Feed feed = feed_of(p, t);
     const Widths columns = fused_columns(p.kind, feed);
-    const int tiles = t.route == GK_ROUTE_PAIRED ? 2 : 1; // of a cluster
+    const int tiles = tiles_together(t);
     const int most_splits = splits_k(p) && !p.in_order ? std::min(MOST_CLUSTER / tiles, slabs_of(p)) : 1;
     if (feed == Feed::EXPANDED && (tiles > 1 || t.rows > EXPANDED_ROWS || !takes_quantised(&p))) return false;
     return std::all_of(p.matrices, p.matrices + p.count, [](const gk_matrix &m) { return m.n % 2 == 0; }) &&
@@ -70,7 +73,7 @@ int default_stages(const gk_context *ctx, const gk_linear_params &p, const gk_ti
     if (feed_of(p, t) == Feed::EXPANDED) return stages_within(p, t, 139 << 10);
     const bool paired = t.route == GK_ROUTE_PAIRED;
     if (p.kind == GK_LINEAR_LOGITS) return std::min(8, stages_within(p, t, (paired || t.rows <= 16 ? 110 : 200) << 10));
-    const int64_t block_bytes = ceil_div(slabs_of(p), t.splits) * t.columns * SLAB * 2;
+    const int64_t block_bytes = ceil_div(slabs_of(p), t.splits) * t.columns * ROW_BYTES;
     const bool is_long = blocks_of(p, t) <= ctx->processors && block_bytes > 160 << 10;
     if (t.rows > MOST_TILE_ROWS / 2 && (is_long || paired)) return stages_within(p, t, 200 << 10);
     return stages_within(p, t, is_long ? 160 << 10 : 110 << 10);
@@ -78,17 +81,18 @@ int default_stages(const gk_context *ctx, const gk_linear_params &p, const gk_ti
 
 // A cluster stays within one GPC, so large ones leave some multiprocessors idle.
 double fill_of(const gk_context *ctx, const gk_linear_params &p, const gk_tiling &t) {
-    const int cluster = t.splits * (t.route == GK_ROUTE_PAIRED ? 2 : 1);
+    const int cluster = t.splits * tiles_together(t);
     return static_cast<double>(blocks_of(p, t)) / ctx->processors / (cluster > 2 ? 0.86 : 1);
 }
 
-// In microseconds. The expanders bound a slab, or with narrow tiles the reads of x do.
+// Only ranks tiles. The expanders bound a slab, or with narrow tiles the reads of x do.
 double expanded_cost(const gk_context *ctx, const gk_linear_params &p, const gk_tiling &t) {
     const double slab = std::max(0.0022 * t.columns, 0.003 * t.rows), merging = 3e-4 * t.rows * t.columns;
     return std::ceil(fill_of(ctx, p, t)) * (2 + ceil_div(slabs_of(p), t.splits) * slab + (t.splits > 1) * merging);
 }
 
-// Only ranks tiles. The factors are fitted to `grpokern tune`'s trials of five models on an H100.
+// Only ranks tiles. The factors are fitted to `grpokern tune`'s trials of five models on an H100, and `traffic`
+// to trials on an H200.
 double fused_cost(const gk_context *ctx, const gk_linear_params &p, const gk_tiling &t) {
     if (feed_of(p, t) == Feed::EXPANDED) return expanded_cost(ctx, p, t);
     const double blocks = static_cast<double>(blocks_of(p, t)), fill = fill_of(ctx, p, t);
@@ -101,9 +105,8 @@ double fused_cost(const gk_context *ctx, const gk_linear_params &p, const gk_til
     const bool bound_by_l2 = p.rows > MOST_TILE_ROWS && p.k > 2048; // large tiles then repay their merging
     const double reread = t.rows < std::min(p.rows, 64) ? 0.27 * memory : 0;
     const double uneven = splits_k(p) && t.columns % 64 != 0 ? 2 : 0;
-    const bool paired = t.route == GK_ROUTE_PAIRED;
-    const double megabytes = blocks * slabs * (t.rows + t.columns / (paired ? 2 : 1)) * ROW_BYTES * 1e-6; // from L2
-    const double traffic = 0.05 * std::max(0.0, megabytes - 40) + (paired ? 0.5 : 0);
+    const double megabytes = blocks * slabs * (t.rows + t.columns / tiles_together(t)) * ROW_BYTES * 1e-6; // from L2
+    const double traffic = 0.05 * std::max(0.0, megabytes - 40) + (t.route == GK_ROUTE_PAIRED ? 0.5 : 0);
     // A small o or down is over soon, so the slabs that its ring can't fetch ahead count.
     const bool is_small = p.kind == GK_LINEAR_RESIDUAL && p.rows <= 64 && memory < 9;
     const double waiting = is_small ? 0.05 * std::max(0, slabs - default_stages(ctx, p, t)) : 0;
@@ -151,6 +154,7 @@ int column_tiles(const gk_linear_params &p, const gk_tiling &t) {
     return tiles;
 }
 
+// 4-bit weights that are expanded to scratch go to cuBLAS: our kernels would fetch them before they are written.
 bool can_tile(const gk_context *ctx, const gk_linear_params *p, const gk_tiling *t) {
     auto same = [&](const TileShape &tile) { return tile.rows == t->rows && tile.columns == t->columns; };
     if (t->route == GK_ROUTE_LIBRARY) return true;

@@ -1,7 +1,7 @@
 // Warps that fill the ring of Hopper's fused product (linear/hopper.cu) from 4-bit matrices.
 //
 // A slab of one line is one block of codes with one scale. A lane rounds that block's 16 possible weights, and then
-// picks their bytes by permutes, which bound it: shared memory is left to the products. The copy engine brings the
+// picks their bytes by permutes, so that shared memory is left to the products. The copy engine brings the
 // codes into a ring of their own, in chunks of four slabs.
 #pragma once
 
