@@ -14,6 +14,7 @@
 
 typedef struct {
     PyObject *unsupported_error;
+    PyObject *exchange_name; /* interned, so that a type's cache finds it: a call may import thousands of tensors */
     PyObject *segments_type, *plan_type, *pool_type, *sequence_type;
 } gk_module_state;
 

@@ -49,7 +49,9 @@ static int execute(PyObject *module) {
     state->unsupported_error = PyErr_NewExceptionWithDoc(
         "grpokern.UnsupportedError", "A valid model, device or option that grpokern doesn't implement.",
         PyExc_ValueError, NULL);
-    bool failed = PyModule_AddObjectRef(module, "UnsupportedError", state->unsupported_error) < 0 ||
+    if (state->unsupported_error) state->exchange_name = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
+    bool failed = !state->exchange_name ||
+                  PyModule_AddObjectRef(module, "UnsupportedError", state->unsupported_error) < 0 ||
                   PyModule_AddIntConstant(module, "PAGE_TOKENS", GK_PAGE) < 0 || gk_add_pool(module) < 0 ||
                   gk_add_step(module) < 0 || gk_add_head(module) < 0 || gk_add_layer(module) < 0 ||
                   gk_add_linear(module) < 0 || gk_add_dualkv(module) < 0 || gk_add_engine(module) < 0 ||
@@ -70,6 +72,7 @@ static int traverse(PyObject *module, visitproc visit, void *arg) {
 static int clear(PyObject *module) {
     gk_module_state *state = PyModule_GetState(module);
     Py_CLEAR(state->unsupported_error);
+    Py_CLEAR(state->exchange_name);
     Py_CLEAR(state->segments_type);
     Py_CLEAR(state->plan_type);
     Py_CLEAR(state->sequence_type);

@@ -98,8 +98,9 @@ static void end_loan(PyObject *capsule) {
 
 /* Through the table of C functions that the tensor's type may offer. Unlike torch's Python methods, which would take
  * most of a call's host time, it passes a tensor that requires a gradient. */
-static PyObject *borrow_in_c(PyObject *tensor) {
-    PyObject *table = PyObject_GetAttrString((PyObject *)Py_TYPE(tensor), "__dlpack_c_exchange_api__");
+static PyObject *borrow_in_c(const argument *arg, PyObject *tensor) {
+    const gk_module_state *state = PyModule_GetState(arg->call->module);
+    PyObject *table = PyObject_GetAttr((PyObject *)Py_TYPE(tensor), state->exchange_name);
     const DLPackExchangeAPI *api = table ? PyCapsule_GetPointer(table, "dlpack_exchange_api") : NULL;
     Py_XDECREF(table); /* what it points to lives as long as the process */
     DLManagedTensorVersioned *managed = NULL;
@@ -131,7 +132,7 @@ static PyObject *borrow_in_python(const argument *arg, PyObject *tensor) {
 }
 
 static const DLManagedTensorVersioned *import(const argument *arg, PyObject *tensor) {
-    PyObject *capsule = borrow_in_c(tensor);
+    PyObject *capsule = borrow_in_c(arg, tensor);
     if (!capsule) {
         PyErr_Clear(); /* if the tensor is at fault, its Python method says so without a C++ stack trace */
         capsule = borrow_in_python(arg, tensor);

@@ -261,7 +261,14 @@ class _Reader:
         return Norm(self.values(member(active_module(norm.module), "weight"), norm.module), norm.eps, norm.from_one)
 
     def projections(self, groups: list[tuple[description.Linear, ...]]) -> list[Projection]:
+        if all(type(module) is torch.nn.Linear and rows is None for group in groups for module, rows in group):
+            # The usual case, in half the time: the GPU waits for this in every call.
+            return [Projection(tuple([self.plain(module) for module, _ in group]), None) for group in groups]
         return self.joined([[self.split(linear) for linear in group] for group in groups])
+
+    def plain(self, module: Any) -> Matrix:
+        weight, bias = self.tensor(member(module, "weight"), module, self.dtype), member(module, "bias")
+        return Matrix(weight, None if bias is None else self.tensor(bias, module, self.dtype), None)
 
     def joined(self, splits: list[list[Split]]) -> list[Projection]:
         return [
@@ -300,10 +307,10 @@ class _Reader:
         return self.tensor(tensor, owner, torch.float32 if tensor.dtype == torch.float32 else self.dtype)
 
     def tensor(self, tensor: Tensor, owner: Any, dtype: torch.dtype) -> Tensor:
-        if type(tensor) is not torch.nn.Parameter or tensor.dtype != dtype or tensor.device != self.device:
+        if type(tensor) is not torch.nn.Parameter or tensor.dtype is not dtype or tensor.device != self.device:
             self.check(tensor, owner)
-        if tensor.dtype == dtype and tensor.is_contiguous() and (tensor.data_ptr() % 16 == 0 or tensor.is_cpu):
-            return tensor.detach()  # which keeps the memory, should the parameter's `data` be replaced meanwhile
+        if tensor.dtype is dtype and tensor.is_contiguous() and (tensor.data_ptr() % 16 == 0 or tensor.is_cpu):
+            return tensor.data  # which keeps the memory, should the parameter's be replaced meanwhile
         copy = self.staged.get((tensor, dtype))
         if copy is None:
             copy = torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
