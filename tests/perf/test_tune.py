@@ -1,6 +1,7 @@
 """`grpokern tune`: the search, the stored table, and rollouts that use it."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -46,6 +47,16 @@ def test_a_table_comes_back_as_it_was_saved(tmp_path):
         tuned.save(path, table)
         assert tuned.load(path) == table
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_released_table_opens_whole():
+    """Commit f7cf29c saved it, and it is never made again."""
+    table = tuned.load(Path(__file__).parents[1] / "support" / "format1_tuning.json")
+    assert tuned.as_array(table).tolist() == [
+        [0, 64, 896, 1152, 2, 64, 64, 4, 4],
+        [1, 16, 896, 4864, 1, 16, 48, 0, 0],
+        [2, 256, 896, 151936, 0, 0, 0, 0, 0],
+    ]
 
 
 @pytest.mark.parametrize(
