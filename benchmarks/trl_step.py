@@ -21,6 +21,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from datasets import Dataset
@@ -87,7 +88,7 @@ def colocate_vllm(model: Any, args: argparse.Namespace, folder: str) -> dict[str
         "vllm_mode": "colocate",
         "vllm_gpu_memory_utilization": 0.02,
         "vllm_max_model_length": args.prompt_length + args.new_tokens,
-        "generation_kwargs": {"ignore_eos": True},
+        "generation_kwargs": {"ignore_eos": True, "stop_token_ids": []},  # TRL puts the EOS among those
     }
 
 
@@ -193,7 +194,8 @@ def measure(mode: str, args: argparse.Namespace, folder: str) -> dict[str, float
     trainer.remove_callback(PrinterCallback)
     # TRL always ends rows at the tokenizer's EOS. No token has this id.
     trainer.eos_token_ids = [vocab]
-    trainer.generation_config.eos_token_id = vocab
+    if mode != "vllm":
+        trainer.generation_config.eos_token_id = vocab
     if mode == "patched":
         grpokern.patch(trainer, strict=True)
     replays = mode == "liger" or (mode == "stock" and args.replay)
@@ -250,7 +252,8 @@ def main() -> None:
             record(way=mode, skipped=reason)
             continue
         held = torch.cuda.memory_allocated()  # by an earlier vLLM
-        with tempfile.TemporaryDirectory() as folder:
+        # For vLLM, TRL sets a rank in the environment, which would put the next mode under DDP.
+        with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ):
             figures = measure(mode, args, folder)
         gc.collect()
         patched = figures if mode == "patched" else patched

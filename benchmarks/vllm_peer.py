@@ -40,7 +40,7 @@ def save_config(shape: str, folder: str) -> dict[str, Any]:
 
 
 def start(cases: list[Case], cache_bytes: int, scratch: str) -> None:
-    """For cases with one model. Prefix caching, compilation and CUDA graphs are on, as they are by default."""
+    """For cases with one model. Compilation, CUDA graphs and prefix caching are as vLLM has them by default."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # as TRL runs it, and where a profiler sees its kernels
     folder, shape, rows = tempfile.mkdtemp(dir=scratch), cases[0].work.shape, max(case.work.rows for case in cases)
     options, adapter = save_config(shape, folder), None

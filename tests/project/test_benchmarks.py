@@ -15,6 +15,8 @@ import grpokern
 import mock_vllm
 from grpokern._perf.trace import Span
 
+TINY_STEP = "--workload lora --shape tiny --prompts 2 --prompt-length 4 --new-tokens 4 --steps 2"
+
 
 @pytest.fixture
 def script(monkeypatch):
@@ -95,20 +97,37 @@ def test_the_loop_takes_a_stock_sampler(script, monkeypatch):
     assert (ours["way"], stock["way"]) == ("grpokern", "HF eager, stock update") and stock["update_seconds"] > 0
 
 
-@pytest.mark.filterwarnings("error:grpokern")  # the clock must not turn off any part of the patch
-def test_a_trl_step_is_split_into_its_parts(script, monkeypatch):
+@pytest.fixture
+def trl_step(script, monkeypatch):
     pytest.importorskip("trl")
     pytest.importorskip("peft")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # which the script sets, and this undoes
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     module = script("trl_step")
     monkeypatch.setattr(module, "zero_batching_caches", lambda: None)
-    flags = "--workload lora --shape tiny --prompts 2 --prompt-length 4 --new-tokens 4 --steps 2 --replay"
-    patched, stock, vllm, liger = rows_of(module, monkeypatch, f"{flags} --modes liger vllm stock patched")
-    assert sum(patched[f"{part}_seconds"] for part in module.PARTS) == pytest.approx(patched["seconds"])
+    return module
+
+
+@pytest.mark.filterwarnings("error:grpokern")  # the clock must not turn off any part of the patch
+def test_a_trl_step_is_split_into_its_parts(trl_step, monkeypatch):
+    patched, stock, vllm, liger = rows_of(
+        trl_step, monkeypatch, f"{TINY_STEP} --replay --modes liger vllm stock patched"
+    )
+    assert sum(patched[f"{part}_seconds"] for part in trl_step.PARTS) == pytest.approx(patched["seconds"])
     assert stock["update_over_patched"] == stock["update_seconds"] / patched["update_seconds"]
     assert not stock.keys() & {"seconds", "rollout_seconds", "over_patched"}
     assert liger.keys() == vllm.keys() == {"way", "skipped"}
+
+
+def test_trl_with_vllm_samples_every_token_and_leaves_no_rank_behind(trl_step, monkeypatch):
+    owner = importlib.import_module("trl.generation.vllm_generation")
+    monkeypatch.setattr(owner, "is_vllm_available", lambda min_version=None: min_version is None)
+    for name in "LLM", "SamplingParams":
+        monkeypatch.setattr(owner, name, getattr(mock_vllm, name), raising=False)
+    monkeypatch.setattr(trl_step.vllm_peer, "why_missing", lambda: None)
+    (row,) = rows_of(trl_step, monkeypatch, f"{TINY_STEP} --modes vllm")  # the script counts the tokens
+    assert 0 < row["rollout_seconds"] < row["seconds"]
+    assert "LOCAL_RANK" not in os.environ
 
 
 def test_the_shared_prefix_has_its_length_and_is_scored_once(script, monkeypatch):
