@@ -293,6 +293,9 @@ def replayed():
 @pytest.mark.parametrize("replay_experts", [False, True], ids=["default", "replay"])
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 def test_a_patched_trainer_has_stocks_gradients_and_auxiliary_loss(tmp_path, replay_experts, lora):
+    if lora and Version(peft.__version__) < Version("0.22"):
+        pytest.skip("this PEFT can't adapt all the linear layers of a Qwen mixture")
+
     def trainer():
         # One micro-batch, since the two shuffle differently. TRL can't copy these adapters for a reference.
         settings = {"max_steps": 1, "beta": 0.0 if lora else 0.1, "router_aux_loss_coef": 0.5}

@@ -19,7 +19,7 @@ from passes import layer_calls
 from runs import ROWS, data_on_disk, low_token, records, save_start, small_config
 from test_pass import checkpointed, with_lora
 from test_score import assert_matches_stock, gradients, loss_of, ours, ragged, stock
-from trainers import assert_same_gradients, make_trainer, peft, recorded_rollouts, replay, train
+from trainers import assert_same_gradients, flat, make_trainer, peft, recorded_rollouts, replay, train
 
 bnb = pytest.importorskip("bitsandbytes")
 
@@ -257,11 +257,30 @@ def test_the_profiler_counts_four_bits(tmp_path, part, capsys):
     assert "can't go with --random-weights" in capsys.readouterr().err
 
 
-def test_a_patched_trainer_has_stocks_gradients(tmp_path):
-    def trainer():
-        return make_trainer(tmp_path, model=quantised(tmp_path / "dense")[0], lora=True, max_steps=1, beta=0.1)
+def qlora_trainer(folder, adapters, **settings):
+    """TRL rounds the adapters to bf16 under `bf16=True`, and its older releases always do."""
+    trainer = make_trainer(folder, model=quantised(folder / "dense")[0], lora=True, max_steps=1, beta=0.1, **settings)
+    for weight in (weight for weight in trainer.model.parameters() if weight.requires_grad):
+        weight.data = weight.data.to(adapters)
+    return trainer
 
+
+def test_a_patched_trainer_has_stocks_gradients(tmp_path):
     with recorded_rollouts() as rollouts, layer_calls() as calls:
-        found = train(grpokern.patch(trainer(), strict=True))
+        found = train(grpokern.patch(qlora_trainer(tmp_path, torch.float32), strict=True))
     assert len(rollouts) == 1 and calls["recomputing"]
-    assert_same_gradients(found, train(replay(trainer(), rollouts)))
+    assert_same_gradients(found, train(replay(qlora_trainer(tmp_path, torch.float32), rollouts)))
+
+
+@pytest.mark.parametrize("bf16", [True, False], ids=["default", "no autocast"])
+def test_a_patched_trainer_with_bf16_adapters_is_as_accurate_as_stock(tmp_path, bf16):
+    patched, plain = (qlora_trainer(tmp_path, torch.bfloat16, bf16=bf16) for _ in range(2))
+    wide = qlora_trainer(tmp_path, torch.float32)
+    for weight, rounded in zip(wide.model.parameters(), plain.model.parameters(), strict=True):
+        if weight.is_floating_point():
+            weight.data.copy_(rounded)
+    with recorded_rollouts() as rollouts, layer_calls() as calls:
+        found = flat(train(grpokern.patch(patched, strict=True)).gradients[0])
+    assert len(rollouts) == 1 and calls["recomputing"]
+    usual, exact = (flat(train(replay(trainer, rollouts, 0.2)).gradients[0]) for trainer in (plain, wide))
+    assert torch.dist(found, exact) < 1.5 * torch.dist(usual, exact) < 0.05 * exact.norm()
