@@ -57,15 +57,17 @@ template <int LANES> struct TileValues {
             uint32_t offset = s.eos[e] - first;
             if (offset < GK_SUM_TILE && offset % STRIDE < 4) banned |= 1U << (offset / STRIDE * 4 + offset % STRIDE);
         }
-        const bool biased = first < vocab && gk_is_biased(&s.bias, first);
+        if (first < vocab && gk_is_biased(&s.bias, first)) {
+#pragma unroll
+            for (int i = 0; i < COUNT; i++) x[i] += gk_bias_of(&s.bias, token(i));
+        }
         // A lane seldom has two, so this divides once where a test for each value would make the warp divide for most.
 #pragma unroll 1
-        for (uint32_t left = biased ? (1U << COUNT) - 1 : seen | banned; left; left &= left - 1) {
+        for (uint32_t left = seen | banned; left; left &= left - 1) {
             const uint32_t bit = left & -left;
             float value = 0;
 #pragma unroll
             for (int i = 0; i < COUNT; i++) value = bit == 1U << i ? x[i] : value;
-            if (biased) value += gk_bias_of(&s.bias, token(__ffs(bit) - 1));
             value = banned & bit ? -INFINITY : seen & bit ? gk_penalized(&s, value) : value;
 #pragma unroll
             for (int i = 0; i < COUNT; i++) x[i] = bit == 1U << i ? value : x[i];
