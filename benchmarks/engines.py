@@ -10,7 +10,7 @@ import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -96,13 +96,16 @@ def run_peers(wave: list[Peer], ours: dict[str, float]) -> None:
             process.submit(vllm_peer.start, [CASES[name] for name in peer.names], peer.cache_bytes, scratch)
             for peer, process in zip(wave, processes, strict=True)
         ]
-        errors = [start.exception() for start in starts]
-        for peer, process, error in zip(wave, processes, errors, strict=True):
+        wait(starts)
+        for peer, process, start in zip(wave, processes, starts, strict=True):
             for name in (name for name in peer.names if not CASES[name].portable):
-                if error:
-                    record(case=name, way="vLLM", skipped=f"it did not start: {error!r}")
+                try:  # the other peers have taken minutes to start
+                    start.result()
+                    figures = process.submit(vllm_peer.measure, CASES[name]).result()
+                except Exception as error:
+                    record(case=name, way="vLLM", skipped=f"it failed: {error!r}")
                     continue
-                for way, taken in process.submit(vllm_peer.measure, CASES[name]).result().items():
+                for way, taken in figures.items():
                     report(name, way, taken, ours)
 
 

@@ -6,8 +6,10 @@ import os
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -188,6 +190,23 @@ def test_engines_are_compared_on_the_same_work(script, monkeypatch, tmp_path):
     assert all(row["over_ours"] == row["seconds"] / seconds[row["case"], "grpokern"] for row in rows)
     script("plot").draw({"engines": {"device": "CPU", "rows": rows}}, tmp_path / "b.svg")
     assert "A whole rollout on vLLM" in (tmp_path / "b.svg").read_text()
+
+
+@pytest.mark.parametrize("failing", ["start", "measure"])
+def test_a_peer_that_fails_loses_no_other(script, monkeypatch, failing):
+    module, rows = script("engines"), []
+    outcomes = {"start": [None, None], "measure": [{"vLLM": 2.0}] * 2}
+    outcomes[failing][0] = RuntimeError("no memory")
+    for name, outcome in outcomes.items():
+        monkeypatch.setattr(module.vllm_peer, name, mock.Mock(side_effect=outcome))
+    monkeypatch.setattr(module, "record", lambda **row: rows.append(row))
+    with ThreadPoolExecutor(1) as in_order:
+        monkeypatch.setattr(module, "ProcessPoolExecutor", lambda *_: nullcontext(in_order))
+        module.run_peers([module.Peer([name], 0, 0) for name in ("tiny", "4b")], {"4b": 1.0})
+    assert rows == [
+        {"case": "tiny", "way": "vLLM", "skipped": "it failed: RuntimeError('no memory')"},
+        {"case": "4b", "way": "vLLM", "seconds": 2.0, "over_ours": 2.0},
+    ]
 
 
 def test_peers_start_together_where_they_fit(script):
