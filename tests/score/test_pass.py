@@ -3,6 +3,7 @@
 import copy
 import gc
 import sys
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -50,18 +51,22 @@ def in_float16(model):
     return torch.autocast(model.device.type, torch.float16, enabled=model.dtype == torch.float16)
 
 
-def assert_each_as_near_as_stock(model, rows, autocast=None):
-    """Parameter by parameter, so that a small one can't hide behind the matrices."""
+def assert_each_as_near_as_stock(model, rows, autocast=None, more=()):
+    """Parameter by parameter, so that a small one can't hide behind the matrices. Errors add up over `more` batches."""
     wrap = autocast or (in_float16(model) if isinstance(model, peft.PeftModel) else lambda method: method)
     precise = copy.deepcopy(model).float()
-    exact = stock(precise, *rows)
-    expected = gradients(precise, loss_of(exact))
-    found, theirs = (gradients(model, loss_of(wrap(method)(model, *rows))) for method in (ours, stock))
-    for name, gradient in expected.items():
-        ours_off, theirs_off = ((each[name] - gradient).norm() for each in (found, theirs))
-        assert ours_off <= 1.5 * theirs_off + 1e-4 * (1 + gradient.norm()), name
-    our_errors, stock_errors = (errors(model, rows, wrap(method), exact, expected) for method in (ours, stock))
-    assert (our_errors <= 1.5 * stock_errors + 1e-4).all()
+    ours_off, allowed = Counter(), Counter()
+    for batch in rows, *more:
+        exact = stock(precise, *batch)
+        expected = gradients(precise, loss_of(exact))
+        found, theirs = (gradients(model, loss_of(wrap(method)(model, *batch))) for method in (ours, stock))
+        for name, gradient in expected.items():
+            ours_off[name] += (found[name] - gradient).norm()
+            allowed[name] += 1.5 * (theirs[name] - gradient).norm() + 1e-4 * (1 + gradient.norm())
+        our_errors, stock_errors = (errors(model, batch, wrap(method), exact, expected) for method in (ours, stock))
+        assert (our_errors <= 1.5 * stock_errors + 1e-4).all()
+    for name in expected:
+        assert ours_off[name] <= allowed[name], name
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -74,10 +79,13 @@ def test_each_gradient_on_each_path(target, family, lora, checkpointing):
     # Modules round as stock's do, and at a low rank two such errors may differ by half.
     model = with_lora(model, r=4 if layers_on_the_pass(model) else 32) if lora else model
     rows = rows_of((70, [300, 1, 40]), (1, [3, 200])) if on_gpu else rows_of((20, [30, 1]), (1, [3, 25]))
+    # Off the pass, our error and stock's are alike. In the gain of a head of 16, one batch's often differ by half.
+    more = [rows_of((20, [30, 1]), (1, [3, 25])) for _ in range(0 if on_gpu or layers_on_the_pass(model) else 5)]
     with layer_calls() as calls:
-        assert_matches_stock(model, rows) if target.dtype == torch.float32 else assert_each_as_near_as_stock(
-            model, rows
-        )
+        if target.dtype == torch.float32:
+            assert_matches_stock(model, rows)
+        else:
+            assert_each_as_near_as_stock(model, rows, more=more)
     expected = {"forward", "recomputing"} if checkpointing else {"saving", "backward"}
     assert set(calls) == (expected if layers_on_the_pass(model) else set())
 
