@@ -50,12 +50,11 @@ static int execute(PyObject *module) {
         "grpokern.UnsupportedError", "A valid model, device or option that grpokern doesn't implement.",
         PyExc_ValueError, NULL);
     if (state->unsupported_error) state->exchange_name = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
-    bool failed = !state->exchange_name ||
-                  PyModule_AddObjectRef(module, "UnsupportedError", state->unsupported_error) < 0 ||
-                  PyModule_AddIntConstant(module, "PAGE_TOKENS", GK_PAGE) < 0 || gk_add_pool(module) < 0 ||
-                  gk_add_step(module) < 0 || gk_add_head(module) < 0 || gk_add_layer(module) < 0 ||
-                  gk_add_linear(module) < 0 || gk_add_dualkv(module) < 0 || gk_add_engine(module) < 0 ||
-                  gk_add_fingerprint(module) < 0;
+    bool failed =
+        !state->exchange_name || PyModule_AddObjectRef(module, "UnsupportedError", state->unsupported_error) < 0 ||
+        PyModule_AddIntConstant(module, "PAGE_TOKENS", GK_PAGE) < 0 || gk_add_pool(module) < 0 ||
+        gk_add_step(module) < 0 || gk_add_head(module) < 0 || gk_add_layer(module) < 0 || gk_add_linear(module) < 0 ||
+        gk_add_dualkv(module) < 0 || gk_add_engine(module) < 0 || gk_add_fingerprint(module) < 0;
     return failed ? -1 : 0;
 }
 
