@@ -78,9 +78,9 @@ def test_each_gradient_on_each_path(target, family, lora, checkpointing):
     model = checkpointed(model) if checkpointing else model
     # Modules round as stock's do, and at a low rank two such errors may differ by half.
     model = with_lora(model, r=4 if layers_on_the_pass(model) else 32) if lora else model
-    rows = rows_of((70, [300, 1, 40]), (1, [3, 200])) if on_gpu else rows_of((20, [30, 1]), (1, [3, 25]))
+    groups = ((70, [300, 1, 40]), (1, [3, 200])) if on_gpu else ((20, [30, 1]), (1, [3, 25]))
     # Off the pass, our error and stock's are alike. In the gain of a head of 16, one batch's often differ by half.
-    more = [rows_of((20, [30, 1]), (1, [3, 25])) for _ in range(0 if on_gpu or layers_on_the_pass(model) else 5)]
+    rows, *more = (rows_of(*groups) for _ in range(1 if on_gpu or layers_on_the_pass(model) else 6))
     with layer_calls() as calls:
         if target.dtype == torch.float32:
             assert_matches_stock(model, rows)

@@ -261,16 +261,13 @@ class _Reader:
         return Norm(self.values(member(active_module(norm.module), "weight"), norm.module), norm.eps, norm.from_one)
 
     def projections(self, groups: list[tuple[description.Linear, ...]]) -> list[Projection]:
-        if all(type(module) is torch.nn.Linear and rows is None for group in groups for module, rows in group):
-            # The usual case, in half the time: the GPU waits for this in every call.
-            return [Projection(tuple([self.plain(module) for module, _ in group]), None) for group in groups]
         return self.joined([[self.split(linear) for linear in group] for group in groups])
 
-    def plain(self, module: Any) -> Matrix:
-        weight, bias = self.tensor(member(module, "weight"), module, self.dtype), member(module, "bias")
-        return Matrix(weight, None if bias is None else self.tensor(bias, module, self.dtype), None)
-
     def joined(self, splits: list[list[Split]]) -> list[Projection]:
+        if not any(part.adapters for parts in splits for part in parts):  # the GPU waits for this in every call
+            return [
+                Projection(tuple([Matrix(part.weight, part.bias, None) for part in parts]), None) for parts in splits
+            ]
         return [
             Projection(
                 tuple(Matrix(part.weight, part.bias, b) for part, b in zip(parts, adapters, strict=True)), lowering

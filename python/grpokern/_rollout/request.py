@@ -181,7 +181,7 @@ def build(
         raise ValueError(f"prompts: the distinct ones have {ends[-1]} tokens, past the limit of {(1 << 31) - 1}")
 
     def for_rows(values: object, dtype: type) -> Any:
-        return np.array(values, dtype).repeat(n if isinstance(values, list) else n * len(prompts))
+        return np.full(len(prompts), np.array(values, dtype)).repeat(n)
 
     row_prompts = for_rows(which, np.int32)
     if isinstance(sampling.seed, list):
