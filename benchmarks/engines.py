@@ -28,7 +28,7 @@ from harness import record, wait_for_turn
 from shapes import DEVICE, build, step_cost, with_lora
 from timing import best_seconds
 
-PROCESS_BYTES = 4 << 30  # a peer's context, graphs and activations
+PROCESS_BYTES = 3 << 30  # a peer's context, graphs and activations
 
 
 class Peer(NamedTuple):
@@ -68,7 +68,7 @@ def run_ours(names: list[str], bandwidth: float, seconds: dict[str, float]) -> P
         cache_bytes = max(cache_bytes, last.stats.kv_cache_bytes)
     # So that vLLM never has to preempt. With recurrent layers it pads every page to the size of a state.
     cache_bytes = (
-        cache_bytes * 4 if "linear_attention" in getattr(model.config, "layer_types", ()) else cache_bytes * 3 // 2
+        cache_bytes * 2 if "linear_attention" in getattr(model.config, "layer_types", ()) else cache_bytes * 5 // 4
     )
     return Peer(names, cache_bytes, sum(weight.nbytes for weight in model.parameters()) + cache_bytes + PROCESS_BYTES)
 

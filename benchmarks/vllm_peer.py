@@ -61,20 +61,18 @@ def start(cases: list[Case], cache_bytes: int, scratch: str) -> None:
     )
     _started.append(partial(_sample, llm, adapter))
     for case in cases:
-        for logprobs in None, 0:
-            play(partial(_started[-1], logprobs=logprobs), case.shortened())
+        play(_started[-1], case.shortened())
     torch.cuda.empty_cache()
 
 
-def _sample(llm: Any, adapter: Any, prompts: list[Ids], n: int, tokens: int, logprobs: int | None) -> list[Ids]:
-    options = {"n": n, "max_tokens": tokens, "ignore_eos": True, "detokenize": False, "logprobs": logprobs}
+def _sample(llm: Any, adapter: Any, prompts: list[Ids], n: int, tokens: int) -> list[Ids]:
+    options = {"n": n, "max_tokens": tokens, "ignore_eos": True, "detokenize": False}
     requests = [{"prompt_token_ids": ids} for ids in prompts]
     done = llm.generate(requests, import_module("vllm").SamplingParams(**options), use_tqdm=False, lora_request=adapter)
     return [list(sample.token_ids) for request in done for sample in request.outputs]
 
 
 def measure(case: Case) -> dict[str, float]:
-    """Its GPU time is what it would take on a host of infinite speed."""
-    plain, with_logprobs = (partial(play, partial(_started[-1], logprobs=x), case) for x in (None, 0))
-    seconds = {"vLLM with log-probs": best_seconds(with_logprobs), "vLLM": best_seconds(plain)}
-    return seconds | {"vLLM, GPU time": busy_seconds(trace(plain, DEVICE)[0], 0, float("inf"))}
+    """Without log-probs, which would only slow it. Its GPU time is what it would take on a host of infinite speed."""
+    call = partial(play, _started[-1], case)
+    return {"vLLM": best_seconds(call), "vLLM, GPU time": busy_seconds(trace(call, DEVICE)[0], 0, float("inf"))}

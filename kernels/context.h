@@ -76,11 +76,12 @@ typedef struct gk_context {
     void *user;
 
     /* Set by the back end. */
-    int processors;   /* multiprocessors, or threads */
-    int shared_bytes; /* of a multiprocessor */
-    int capability;   /* 90 for sm_90; 0 on the CPU */
-    bool capturing;   /* ops are being recorded into a step graph */
-    int outer_device; /* current before `open` */
+    int processors;          /* multiprocessors, or threads */
+    int shared_bytes;        /* of a multiprocessor */
+    double bytes_per_second; /* of a GPU's memory, by its clock and bus */
+    int capability;          /* 90 for sm_90; 0 on the CPU */
+    bool capturing;          /* ops are being recorded into a step graph */
+    int outer_device;        /* current before `open` */
     void *outer_stream;
 
     char error[GK_ERROR_BYTES]; /* the cause of the last status other than GK_OK */

@@ -115,8 +115,10 @@ typedef struct {
     int32_t stages;        /* slabs of k in a block's shared memory */
 } gk_tiling;
 
+static inline bool gk_is_hoppers(gk_tiling t) { return t.route == GK_ROUTE_FUSED || t.route == GK_ROUTE_PAIRED; }
+
 /* Whether it takes a gk_fusion. */
-static inline bool gk_is_fused(gk_tiling t) { return t.route == GK_ROUTE_FUSED || t.route == GK_ROUTE_PAIRED; }
+static inline bool gk_is_fused(gk_tiling t) { return t.route != GK_ROUTE_LIBRARY; }
 
 enum {
     GK_MOST_TILINGS = 2048,
@@ -163,7 +165,7 @@ typedef struct {
     gk_linear_kind kind;
     gk_activation activation;
     gk_dtype dtype;
-    bool in_order;    /* a fused product sums k in one pass, and so rounds as cuBLAS does for a trainer */
+    bool in_order;    /* no cluster splits k, so that the product rounds as cuBLAS does for a trainer */
     gk_tiling tiling; /* which `can_tile` accepts */
     gk_fusion fusion;
 } gk_linear_params;

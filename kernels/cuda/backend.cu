@@ -24,6 +24,7 @@ gk_status allow_shared(gk_context *ctx, const void *kernel, const Launch &shape)
 namespace {
 
 constexpr int OLDEST_CAPABILITY = 80;
+constexpr double SLOW_MEMORY = 250e9; // bytes a second
 
 // The runtime's own words for these two cases don't say what to do.
 gk_status explain_driver(gk_context *ctx) {
@@ -35,6 +36,22 @@ gk_status explain_driver(gk_context *ctx) {
                    "the NVIDIA driver supports CUDA %d.%d, and grpokern was built with CUDA %d.%d: update the driver, "
                    "or rebuild with an older toolkit",
                    driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
+}
+
+// The driver takes far longer to give a clock than other attributes. A chip that shares the CPU's memory may give none.
+double bandwidth_of(int device) {
+    static std::mutex turn;
+    static std::map<int, double> known;
+    std::lock_guard<std::mutex> lock(turn);
+    const auto [entry, is_new] = known.try_emplace(device);
+    if (is_new) {
+        int kilohertz = 0, bits = 0;
+        if (cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, device) != cudaSuccess ||
+            cudaDeviceGetAttribute(&bits, cudaDevAttrGlobalMemoryBusWidth, device) != cudaSuccess)
+            cudaGetLastError();
+        entry->second = kilohertz > 0 && bits > 0 ? 2e3 * kilohertz * bits / 8 : SLOW_MEMORY;
+    }
+    return entry->second;
 }
 
 gk_status open(gk_context *ctx) {
@@ -49,6 +66,7 @@ gk_status open(gk_context *ctx) {
     GK_TRY(read(&minor, cudaDevAttrComputeCapabilityMinor));
     GK_TRY(read(&ctx->processors, cudaDevAttrMultiProcessorCount));
     GK_TRY(read(&ctx->shared_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor));
+    ctx->bytes_per_second = bandwidth_of(ctx->device);
     ctx->capability = 10 * major + minor;
     if (ctx->capability < OLDEST_CAPABILITY) {
         return gk_fail(ctx, GK_UNSUPPORTED, "cuda:%d is sm_%d, and grpokern needs sm_%d or newer", ctx->device,

@@ -24,6 +24,13 @@ def test_odd_sizes(target, kind, k, widths):
     check(target, kind, 7, k, widths, bias=True)
 
 
+@pytest.mark.parametrize("rows", [129, 160, 256, 384, 500])
+def test_the_librarys_route_with_several_matrices(gpu, rows):
+    for kind, widths in (CONCAT, (512, 128, 128)), (SWIGLU, (1000, 1000)):
+        product = Product(gpu, kind, rows, 328, widths, biased=(0, 2) if rows % 32 else ())
+        product.check(product.expected(), (0,) * 5)
+
+
 @pytest.mark.parametrize("rows", [16, 32, 48, 64, 96, 128, 256, 700])
 def test_a_real_layers_shapes(gpu, rows):
     check(gpu, CONCAT, rows, 896, (896, 128, 128), bias=True)

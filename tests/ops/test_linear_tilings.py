@@ -1,9 +1,9 @@
-"""Every way to run a matrix product, and the work that Hopper's kernel fuses, against float64."""
+"""Every way to run a matrix product, and the work that our kernels fuse, against float64."""
 
 import pytest
 import torch
 
-from products import CONCAT, LOGITS, RESIDUAL, SWIGLU, Product
+from products import CONCAT, LOGITS, PORTABLE, RESIDUAL, SWIGLU, Product
 
 SHAPES = [(CONCAT, 584, (136, 66, 64)), (RESIDUAL, 1096, (250,)), (SWIGLU, 328, (250, 250)), (LOGITS, 200, (390,))]
 ROWS = [1, 16, 47, 65, 130]
@@ -70,6 +70,15 @@ def test_the_heads_tile_sums(gpu, rows):
         sums = product.poisoned(rows, 4, 2)
         product.check(expected, tiling, (None, 0, 0, None, None, None, sums, 1.25))
         assert torch.allclose(sums.double(), wanted, rtol=1e-4, atol=2e-5), tiling
+
+
+@pytest.mark.parametrize(
+    "tile", [(64, 80), (32, 80), (64, 32), (16, 80), (32, 48), (32, 32), (16, 48), (16, 32), (16, 16)]
+)
+@pytest.mark.parametrize(("kind", "k", "widths"), SHAPES[:3])
+def test_the_portable_tiles_of_a_released_table_still_run(gpu, kind, k, widths, tile):
+    product = Product(gpu, kind, 47, k, widths)
+    product.check(product.expected(), (PORTABLE, *tile, 0, 0))
 
 
 @pytest.mark.parametrize(

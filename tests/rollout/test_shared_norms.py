@@ -1,4 +1,4 @@
-"""Models deep enough for Hopper's products to take over the norms, which the first layers never do."""
+"""Models deep enough for a GPU's products to take over the norms, which the first layers never do."""
 
 import pytest
 import torch
@@ -53,8 +53,8 @@ def test_a_residual_with_huge_channels(gpu):
 
 
 def test_a_later_layer_is_five_launches(gpu):
-    if gpu.name != "cuda-bf16" or torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("GPU test skipped: only Hopper's kernel fuses, and only in bfloat16")
+    if gpu.dtype != torch.bfloat16:
+        pytest.skip("GPU test skipped: only bfloat16 shares norms")
 
     def launches(layers):
         kernels = []

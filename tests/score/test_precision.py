@@ -15,7 +15,7 @@ def half(target):
 
 
 def deep_model(target):
-    """On Hopper, the products of its last layers take over the norms."""
+    """On a GPU, the products of its last layers take over the norms."""
     return tiny_model("qwen3", target, num_hidden_layers=4, initializer_range=0.08)
 
 

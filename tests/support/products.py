@@ -1,6 +1,5 @@
 """A random matrix product for the engine, and its check against float64."""
 
-import pytest
 import torch
 
 import _grpokern
@@ -8,7 +7,7 @@ from grpokern._base.device import queue_on
 from grpokern._models.quantised import Quantised
 
 CONCAT, SWIGLU, LOGITS, RESIDUAL = range(4)
-FUSED = 2, 3
+PORTABLE = 1
 ROUNDING = {torch.float32: 1e-5, torch.bfloat16: 2**-8, torch.float16: 2**-11}
 
 
@@ -49,10 +48,9 @@ class Product:
         return torch.full(shape, torch.nan, dtype=dtype, device=self.target.device)
 
     def fused(self):
-        found = [tiling for tiling in self.tilings if tiling[0] in FUSED]
-        if not found:
-            pytest.skip("GPU test skipped: only Hopper's kernel fuses")
-        return found + [(*tiling[:4], 2) for tiling in found[::5]]  # the shortest ring too
+        found = [tiling for tiling in self.tilings if tiling[0]]
+        assert found
+        return found + [(*tiling[:4], 2) for tiling in found[::5] if tiling[0] != PORTABLE]  # the shortest ring too
 
     def expected(self, scale=1):
         pairs = zip(self.weights, self.biases, strict=True)

@@ -223,6 +223,8 @@ __global__ void __launch_bounds__(WARPS *WARP, BLOCKS)
                              span.keys_from(span.at(tile * TEAMS + i)), span.position_of(tile * TEAMS + i, own_first),
                              p.scale * LOG2_E);
         }
+        // racecheck tells barriers apart by their count, so a team with no page left meets all the same.
+        if (SLICES<H> != 1 && tile_bits == 0 && tile * TEAMS + team >= span.pages) attention.meet_team();
         meet_readers();
         fetch(tile + STAGES, stage);
         stage = stage == LAST_STAGE ? 0 : stage + STAGE_BYTES;

@@ -35,6 +35,12 @@ template <typename T, typename H, int WARPS> struct WarpAttention {
         for (int k = 0; k < D / 16; k++) load_matrices(q[k], at ^ 32 * k);
     }
 
+    __device__ __forceinline__ void meet_team() const {
+        static_assert(SLICES<H> == 1 || WARPS <= 2 * SLICES<H>);
+        constexpr int THREADS = SLICES<H> * WARP;
+        threadIdx.x < THREADS ? named_barrier_wait(1, THREADS) : named_barrier_wait(2, THREADS);
+    }
+
     // Every warp of the team adds in the same order. With two buffers, one barrier is enough.
     __device__ __forceinline__ void add_slices(float (&s)[2][4]) {
         __shared__ float4 parts[2][WARPS / SLICES<H>][SLICES<H>][2][WARP];
@@ -42,8 +48,7 @@ template <typename T, typename H, int WARPS> struct WarpAttention {
         auto &ours = parts[turn ^= 1][team];
 #pragma unroll
         for (int n = 0; n < 2; n++) ours[slice][n][lane] = make_float4(s[n][0], s[n][1], s[n][2], s[n][3]);
-        static_assert(WARPS <= 2 * SLICES<H>);
-        team == 0 ? named_barrier_wait(1, SLICES<H> * WARP) : named_barrier_wait(2, SLICES<H> * WARP);
+        meet_team();
 #pragma unroll
         for (int n = 0; n < 2; n++) {
             s[n][0] = s[n][1] = s[n][2] = s[n][3] = 0;

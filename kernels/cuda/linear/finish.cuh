@@ -19,8 +19,6 @@ struct Place {
     int row, quad;            // the lane's upper row in the tile, and lane % 4
 };
 
-__device__ __forceinline__ int padded_parts(const gk_squares &squares) { return (squares.parts + 3) & ~3; }
-
 // What the products of the lane's two rows are multiplied by. The four lanes of a row share its parts.
 struct RowScales {
     const float4 *from[2];
@@ -41,18 +39,16 @@ struct RowScales {
         keep(from[0], from[1], left, inv_k, eps);
     }
 
-    static __device__ float total(float4 x) { return (x.x + x.y) + (x.z + x.w); }
-
     __device__ __forceinline__ void read() {
         if (left > 0) parts[0] = __ldcg(from[0]), parts[1] = __ldcg(from[1]);
 #pragma unroll 1
-        for (int i = 4; i < left; i += 4) of[0] += total(__ldcg(from[0] + i)), of[1] += total(__ldcg(from[1] + i));
+        for (int i = 4; i < left; i += 4) of[0] += sum_of(__ldcg(from[0] + i)), of[1] += sum_of(__ldcg(from[1] + i));
     }
 
     __device__ __forceinline__ void settle() {
 #pragma unroll
         for (int half = 0; half < 2; half++)
-            of[half] = rsqrt_approx(warp_reduce<4>(of[half] + total(parts[half]), Sum{}) * inv_k + eps);
+            of[half] = rsqrt_approx(warp_reduce<4>(of[half] + sum_of(parts[half]), Sum{}) * inv_k + eps);
     }
 };
 

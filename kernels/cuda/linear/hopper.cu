@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(threads_for(FEED == Feed::EXPANDED ? EXPANDED_
     auto math_barrier = [&] { named_barrier_wait(1, math_warps * WARP); };
 
     if (threadIdx.x < p.tiling.stages) {
-        barriers.full[threadIdx.x].init(FEED == Feed::EXPANDED ? 1 + COLUMNS / WARP : 1);
+        barriers.full[threadIdx.x].init(FEED == Feed::EXPANDED ? 1 + COLUMNS : 1);
         barriers.empty[threadIdx.x].init(FEED == Feed::PAIRED ? 2 * math_warps : math_warps);
     }
     if (FEED == Feed::EXPANDED && threadIdx.x < MOST_CHUNKS) barriers.codes[threadIdx.x].init(1);
@@ -161,12 +161,8 @@ __global__ void __launch_bounds__(threads_for(FEED == Feed::EXPANDED ? EXPANDED_
         if (warp * 16 >= at.rows) return;
         if constexpr (KIND == GK_LINEAR_LOGITS) {
             finisher.logits(p, at, sums, scales);
-        } else if (p.activation == GK_GELU) {
-            finisher.gate(sums, scales, [](float gate, float up) { return swiglu<T>(gate, up, GK_GELU); });
-        } else if (p.fusion.x_squares.data) { // x is not rounded as the trainer's is, so there is no rounding to share
-            finisher.gate(sums, scales, [](float gate, float up) { return activate(gate, GK_SILU) * up; });
         } else {
-            finisher.gate(sums, scales, [](float gate, float up) { return swiglu<T>(gate, up, GK_SILU); });
+            with_gate<T>(p, [&](auto combine) { finisher.gate(sums, scales, combine); });
         }
     }
 #else

@@ -4,11 +4,12 @@
 #include "cuda/ops.cuh"
 #include "cuda/training/ops.cuh"
 #include "linear.cuh"
+#include "portable/tile.cuh"
 
 namespace gk {
 namespace {
 
-constexpr int THREADS = 256, PRODUCT_ROWS = 1024;
+constexpr int THREADS = 256, PRODUCT_ROWS = 1024, PAIR_ROWS = 256; // of a cluster in training/product.cu
 
 // What is added to a product waits in `out`, halved. With beta = 1 cuBLAS may round the product before it adds.
 constexpr float BETA = 2;
@@ -84,7 +85,7 @@ template <typename T> gk_status by_cublas(gk_context *ctx, const gk_linear_param
                   static_cast<T *>(p.out), static_cast<const T *>(both), n, p.activation);
 }
 
-// The training pass's kernel saves cuBLAS's extra passes, once there are tiles enough to fill the chip.
+// The training pass's kernel saves cuBLAS's extra passes, unless too much of its last tiles is padding.
 bool as_product(gk_product_params &product, const gk_context *ctx, const gk_linear_params &p) {
     const bool gated = p.kind == GK_LINEAR_SWIGLU;
     product = {p.out, p.x, {{}, {}, p.count}};
@@ -96,7 +97,8 @@ bool as_product(gk_product_params &product, const gk_context *ctx, const gk_line
     product.rows = p.rows, product.k = p.k, product.dtype = p.dtype;
     product.finish = gated ? GK_FINISH_GATE : GK_FINISH_STORE;
     if (gated) product.gate = {nullptr, p.out, nullptr, nullptr, p.rows, p.matrices[0].n, p.activation, p.dtype};
-    return p.rows >= PRODUCT_ROWS && p.rank == 0 && p.count > 1 && gk_output_width(&p) % 8 == 0 && fuses(ctx, &product);
+    const bool fills = p.rows >= PRODUCT_ROWS || (p.rows - 1) % PAIR_ROWS >= PAIR_ROWS / 2;
+    return fills && p.rank == 0 && p.count > 1 && gk_output_width(&p) % 8 == 0 && fuses(ctx, &product);
 }
 
 template <typename T>
@@ -122,9 +124,9 @@ size_t linear_scratch(int64_t rows, int64_t, int64_t swiglu_n) {
 }
 
 gk_status linear(gk_context *ctx, const gk_linear_params *p) {
-    if (gk_is_fused(p->tiling)) return fused_linear(ctx, *p);
+    if (gk_is_hoppers(p->tiling)) return fused_linear(ctx, *p);
     if (p->matrices[0].quantised.table) return quantised_linear(ctx, *p);
-    if (p->tiling.route == GK_ROUTE_PORTABLE) return small_linear(ctx, *p);
+    if (p->tiling.route == GK_ROUTE_PORTABLE) return portable::linear(ctx, *p);
     if (gk_product_params fused; as_product(fused, ctx, *p)) return by_product(ctx, fused, *p);
     return with_dtype(p->dtype, [&](auto element) { return by_cublas<decltype(element)>(ctx, *p); });
 }

@@ -36,13 +36,21 @@ template <typename T> __device__ __forceinline__ float swiglu(float gate, float 
     return static_cast<float>(static_cast<T>(activate(inputs.x, activation))) * inputs.y;
 }
 
-struct TileShape {
-    int rows, columns;
-};
+// Calls finish(combine), so that its loop has no branch.
+template <typename T, typename Finish>
+__device__ __forceinline__ void with_gate(const gk_linear_params &p, Finish finish) {
+    if (p.activation == GK_GELU) {
+        finish([](float gate, float up) { return swiglu<T>(gate, up, GK_GELU); });
+    } else if (p.fusion.x_squares.data) { // x is not rounded as the trainer's is, so there is no rounding to share
+        finish([](float gate, float up) { return activate(gate, GK_SILU) * up; });
+    } else {
+        finish([](float gate, float up) { return swiglu<T>(gate, up, GK_SILU); });
+    }
+}
 
-// The tiles that small.cu is built for.
-constexpr TileShape SMALL_TILES[] = {{64, 80}, {32, 80}, {64, 32}, {16, 80}, {32, 48},
-                                     {32, 32}, {16, 48}, {16, 32}, {16, 16}};
+__device__ __forceinline__ int padded_parts(const gk_squares &squares) { return (squares.parts + 3) & ~3; }
+
+__device__ __forceinline__ float sum_of(float4 x) { return (x.x + x.y) + (x.z + x.w); }
 
 // Where a block of hopper.cu gets its weights: by its own copies, half by another block's, or from 4-bit codes.
 enum class Feed { ALONE, PAIRED, EXPANDED };
@@ -70,17 +78,23 @@ constexpr Widths fused_columns(gk_linear_kind kind, Feed feed) {
 constexpr int MOST_TILE_ROWS = 128, MOST_CLUSTER = 8, MOST_STAGES = 16, MOST_SHARED_BYTES = 224 << 10;
 constexpr int EXPANDED_ROWS = 64, EXPANDER_WARPS = 12, CHUNK_SLABS = 4, MOST_CHUNKS = 8;
 
+// The next kernel may start when this many slabs are left to ask for. Any sooner, its weights would hold up ours.
+constexpr int LEAD = 3;
+
 // Chunks of codes in a block's shared memory: as many as fit in 72 KiB.
 __host__ __device__ constexpr int code_chunks(int columns) { return columns > 72 ? 576 / columns : MOST_CHUNKS; }
+
+inline double weights_of(const gk_linear_params &p) {
+    return static_cast<double>(p.k) * gk_output_width(&p) * (p.kind == GK_LINEAR_SWIGLU ? 2 : 1);
+}
 
 // Whether the fused kernel may split k. The other kinds have columns enough to fill the chip.
 inline bool splits_k(const gk_linear_params &p) { return p.kind == GK_LINEAR_CONCAT || p.kind == GK_LINEAR_RESIDUAL; }
 
-// Tiles across the output. On the fused route a tile lies within one matrix.
+// Tiles across the output. A tile lies within one matrix.
 int column_tiles(const gk_linear_params &p, const gk_tiling &tiling);
 size_t fused_shared_bytes(const gk_linear_params &p, const gk_tiling &tiling);
 
-gk_status small_linear(gk_context *ctx, const gk_linear_params &p);
 gk_status quantised_linear(gk_context *ctx, const gk_linear_params &p);
 gk_status fused_linear(gk_context *ctx, const gk_linear_params &p);
 

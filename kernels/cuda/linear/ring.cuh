@@ -5,9 +5,6 @@
 
 namespace gk {
 
-// The next kernel may start when this many slabs are left to ask for. Any sooner, its weights would hold up ours.
-constexpr int LEAD = 3;
-
 // Each factor, and the adapter's that continues it from the next whole slab.
 struct Maps {
     CUtensorMap x[2], weights[3][2];
@@ -80,7 +77,7 @@ __device__ __forceinline__ void feed(const Maps &maps, const gk_linear_params &p
     };
     auto fetch_weights = [&](const Cursor &to, Slab from) {
         if (FEED == Feed::EXPANDED && !from.adapter) return expect_at(to.full, x_bytes);
-        if (FEED == Feed::EXPANDED) arrive_at(to.full, COLUMNS / WARP); // in place of the expanders
+        if (FEED == Feed::EXPANDED) arrive_at(to.full, COLUMNS); // in place of the expanders
         expect_at(to.full, to.step);
         fetch_tile(to.place + x_bytes, from.adapter, from.column, to.full);
     };

@@ -1,6 +1,7 @@
 // The ways in which a matrix product can run, and the one that is taken when none was measured. Host code only.
 #include "cuda/ops.cuh"
 #include "linear.cuh"
+#include "portable/tile.cuh"
 
 #include <algorithm>
 #include <cmath>
@@ -13,10 +14,6 @@ constexpr int MOST_GRID_Z = 65535;
 constexpr int TABLE_BYTES = 4 << 10; // of shared memory, for 4-bit matrices
 
 int slabs_of(const gk_linear_params &p) { return ceil_div(p.k, SLAB) + ceil_div(p.rank, SLAB); }
-
-double weights_of(const gk_linear_params &p) {
-    return static_cast<double>(p.k) * gk_output_width(&p) * (p.kind == GK_LINEAR_SWIGLU ? 2 : 1);
-}
 
 int64_t blocks_of(const gk_linear_params &p, const gk_tiling &t) {
     return static_cast<int64_t>(ceil_div(p.rows, t.rows)) * column_tiles(p, t) * std::max(1, t.splits);
@@ -39,8 +36,7 @@ bool can_fuse(const gk_linear_params &p, const gk_tiling &t) {
     const int tiles = tiles_together(t);
     const int most_splits = splits_k(p) && !p.in_order ? std::min(MOST_CLUSTER / tiles, slabs_of(p)) : 1;
     if (feed == Feed::EXPANDED && (tiles > 1 || t.rows > EXPANDED_ROWS || !takes_quantised(&p))) return false;
-    return std::all_of(p.matrices, p.matrices + p.count, [](const gk_matrix &m) { return m.n % 2 == 0; }) &&
-           std::count(columns.begin(), columns.end(), t.columns) > 0 && t.rows >= 16 && t.rows <= MOST_TILE_ROWS &&
+    return std::count(columns.begin(), columns.end(), t.columns) > 0 && t.rows >= 16 && t.rows <= MOST_TILE_ROWS &&
            t.rows % 16 == 0 && ceil_div(p.rows, t.rows) % tiles == 0 && t.splits >= 1 && t.splits <= most_splits &&
            t.stages >= fewest_stages(p, t) && t.stages <= most_stages(p) &&
            fused_shared_bytes(p, t) + (feed == Feed::EXPANDED ? TABLE_BYTES : 0) <= MOST_SHARED_BYTES;
@@ -96,7 +92,8 @@ double expanded_cost(const gk_context *ctx, const gk_linear_params &p, const gk_
 double fused_cost(const gk_context *ctx, const gk_linear_params &p, const gk_tiling &t) {
     if (feed_of(p, t) == Feed::EXPANDED) return expanded_cost(ctx, p, t);
     const double blocks = static_cast<double>(blocks_of(p, t)), fill = fill_of(ctx, p, t);
-    const double waves = 1 + 0.67 * (std::ceil(fill) - 1) + 0.5 * std::max(0.0, fill - 1);
+    const bool in_turn = t.rows > MOST_TILE_ROWS / 2 && t.splits > 1; // waves of such clusters don't overlap
+    const double waves = 1 + (in_turn ? 1.5 : 0.67) * (std::ceil(fill) - 1) + 0.5 * std::max(0.0, fill - 1);
     const int slabs = ceil_div(slabs_of(p), t.splits), starved = default_stages(ctx, p, t) < 3 && slabs > 2 ? 2 : 1;
     const double products = waves * slabs * starved * std::max(0.1, 0.0023 * (t.rows + t.columns));
     const double memory = weights_of(p) * 1e-6;
@@ -107,9 +104,12 @@ double fused_cost(const gk_context *ctx, const gk_linear_params &p, const gk_til
     const double uneven = splits_k(p) && t.columns % 64 != 0 ? 2 : 0;
     const double megabytes = blocks * slabs * (t.rows + t.columns / tiles_together(t)) * ROW_BYTES * 1e-6; // from L2
     const double traffic = 0.05 * std::max(0.0, megabytes - 40) + (t.route == GK_ROUTE_PAIRED ? 0.5 : 0);
-    // A small o or down is over soon, so the slabs that its ring can't fetch ahead count.
-    const bool is_small = p.kind == GK_LINEAR_RESIDUAL && p.rows <= 64 && memory < 9;
-    const double waiting = is_small ? 0.05 * std::max(0, slabs - default_stages(ctx, p, t)) : 0;
+    // A small product is over soon, so the slabs that its ring can't fetch ahead count. Attention is slow to start, and
+    // may only do so once qkv has asked for nearly all.
+    const bool is_small = p.rows <= 64 && memory < 9;
+    const int late = std::max(0, slabs - default_stages(ctx, p, t));
+    const double waiting =
+        is_small && (p.kind == GK_LINEAR_RESIDUAL || (p.count == 3 && late > LEAD)) ? 0.05 * late : 0;
     return waiting + std::hypot(products, memory) + merging * (bound_by_l2 ? 0.3 : 1) + reread + uneven + traffic +
            0.0018 * blocks;
 }
@@ -131,24 +131,10 @@ bool suits_cublas(const gk_linear_params &p) {
     return p.rows > MOST_TILE_ROWS && (p.kind == GK_LINEAR_LOGITS ? p.k > 2048 : flops > (p.count > 1 ? 20e9 : 4e9));
 }
 
-// The tile for which the busiest multiprocessor reads least. cuBLAS is faster once that is much; with several
-// matrices or an adapter it needs more launches.
-gk_tiling default_portable(const gk_context *ctx, const gk_linear_params &p) {
-    gk_tiling best = {};
-    int64_t least = ((p.count > 1 ? 400 : p.rank > 0 ? 128 : 64) << 10) + 1;
-    for (const TileShape &tile : SMALL_TILES) {
-        const gk_tiling t = {GK_ROUTE_PORTABLE, tile.rows, tile.columns};
-        const int64_t bytes = ceil_div<int64_t>(blocks_of(p, t), ctx->processors) * (t.rows + t.columns) * p.k * 2;
-        if (bytes < least && can_tile(ctx, &p, &t)) best = t, least = bytes;
-    }
-    return best;
-}
-
 } // namespace
 
 int column_tiles(const gk_linear_params &p, const gk_tiling &t) {
     if (p.kind == GK_LINEAR_SWIGLU) return ceil_div(p.matrices[0].n, t.columns / 2);
-    if (!gk_is_fused(t)) return ceil_div(gk_output_width(&p), t.columns);
     int tiles = 0;
     for (int i = 0; i < p.count; i++) tiles += ceil_div(p.matrices[i].n, t.columns);
     return tiles;
@@ -156,17 +142,15 @@ int column_tiles(const gk_linear_params &p, const gk_tiling &t) {
 
 // 4-bit weights that are expanded to scratch go to cuBLAS: our kernels would fetch them before they are written.
 bool can_tile(const gk_context *ctx, const gk_linear_params *p, const gk_tiling *t) {
-    auto same = [&](const TileShape &tile) { return tile.rows == t->rows && tile.columns == t->columns; };
     if (t->route == GK_ROUTE_LIBRARY) return true;
-    const bool portable = t->route == GK_ROUTE_PORTABLE && !gk_any_quantised(p->matrices) &&
-                          p->kind != GK_LINEAR_LOGITS && gk_output_width(p) % 2 == 0 &&
-                          std::any_of(std::begin(SMALL_TILES), std::end(SMALL_TILES), same);
-    const bool fused = gk_is_fused(*t) && on_hopper(ctx) && can_fuse(*p, *t);
-    return (portable || fused) && p->k % 8 == 0 && column_tiles(*p, *t) <= MOST_GRID_Z;
+    const bool portable = t->route == GK_ROUTE_PORTABLE && portable::can_tile(*p, *t);
+    const bool fused = gk_is_hoppers(*t) && on_hopper(ctx) && can_fuse(*p, *t);
+    const bool even = std::all_of(p->matrices, p->matrices + p->count, [](const gk_matrix &m) { return m.n % 2 == 0; });
+    return (portable || fused) && even && p->k % 8 == 0 && column_tiles(*p, *t) <= MOST_GRID_Z;
 }
 
 gk_tiling default_tiling(const gk_context *ctx, const gk_linear_params *p) {
-    if (!on_hopper(ctx)) return default_portable(ctx, *p);
+    if (!on_hopper(ctx)) return portable::default_tiling(ctx, *p);
     return suits_cublas(*p) && !gk_any_quantised(p->matrices) ? gk_tiling{GK_ROUTE_LIBRARY} : default_fused(ctx, *p);
 }
 
@@ -177,15 +161,14 @@ int32_t tilings(const gk_context *ctx, const gk_linear_params *p, gk_tiling all[
         if (count < GK_MOST_TILINGS && !repeated && can_tile(ctx, p, &t)) all[count++] = t;
     };
     offer({GK_ROUTE_LIBRARY});
-    for (const TileShape &tile : SMALL_TILES) offer({GK_ROUTE_PORTABLE, tile.rows, tile.columns});
-    const int32_t unfused = count;
+    if (!on_hopper(ctx)) return count + portable::tilings(ctx, *p, all + count);
     each_fused_tile(*p, [&](gk_tiling t) {
         for (int kib : {0, 64, 80, 96, 110, 128, 160, 200}) {
             t.stages = kib ? stages_within(*p, t, kib << 10) : default_stages(ctx, *p, t);
             offer(t);
         }
     });
-    std::stable_sort(all + unfused, all + count, [&](const gk_tiling &a, const gk_tiling &b) {
+    std::stable_sort(all + 1, all + count, [&](const gk_tiling &a, const gk_tiling &b) {
         return fused_cost(ctx, *p, a) < fused_cost(ctx, *p, b);
     });
     return count;

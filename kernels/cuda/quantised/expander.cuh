@@ -98,8 +98,7 @@ template <typename T, gk_linear_kind KIND, int COLUMNS> struct Expander {
             wait_phase(empty + stage * sizeof(Barrier), parity);
 #pragma unroll
             for (int i = 0; i < 8; i++) store_shared((to + stage * step) ^ 16 * i, weights.expand(codes[i]));
-            __syncwarp();
-            if (one_lane()) arrive_at(full + stage * sizeof(Barrier));
+            arrive_at(full + stage * sizeof(Barrier));
 
             stage += STRIDE;
             if (stage >= stages) stage -= stages, parity ^= 1;
