@@ -23,6 +23,13 @@ class Case(NamedTuple):
     def longest(self) -> int:
         return self.work.prompt_length + self.turns * (self.work.new_tokens + self.reply_tokens)
 
+    @property
+    def label(self) -> str:
+        work, turns = self.work, f"{self.turns} turns of " * (self.turns > 1)
+        # Each engine draws its own weights, and those decide how many experts a step reads.
+        notes = " with LoRA" * self.lora + " (routing differs)" * hasattr(config_of(work.shape), "num_experts")
+        return f"{work.shape}{notes}, {work.prompts}x{work.samples}, {turns}{work.new_tokens} tokens"
+
     def shortened(self) -> Self:
         """To warm an engine up."""
         return self._replace(work=self.work._replace(new_tokens=min(16, self.work.new_tokens)), turns=1)

@@ -2,6 +2,8 @@
 
 import argparse
 import json
+from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,8 @@ from matplotlib.figure import Figure
 DOCS = Path(__file__).parents[1] / "docs"
 RESULTS, PLOT = DOCS / "benchmarks.json", DOCS / "benchmarks.svg"
 OURS, PEER, FLOOR = "#0072b2", "#a6a6a6", "#222222"
-PHASES = {"rollout": OURS, "reward": "#009e73", "update": "#e69f00", "optimizer": "#cc79a7"}
+PHASES = {"rollout": OURS, "reward": "#009e73", "update": "#e69f00", "optimizer": "#cc79a7", "rest": PEER}
+TRL_WAYS = {"patched": "grpokern", "stock": "stock", "batching": "continuous batching", "vllm": "with vLLM"}
 
 Rows = list[dict[str, Any]]
 
@@ -37,21 +40,32 @@ def draw_engines(axes: Axes, rows: Rows) -> None:
     names = [name for name, way in over if way == "vLLM"]
     for offset, way, label, colour in (-0.2, "vLLM", "wall time", PEER), (0.2, "vLLM, GPU time", "GPU time", OURS):
         places, ratios = [place + offset for place in range(len(names))], [over[name, way] for name in names]
-        axes.bar_label(axes.barh(places, ratios, 0.38, color=colour, label=label), fmt="%.2fx", padding=3, fontsize=6)
+        axes.bar_label(axes.barh(places, ratios, 0.38, color=colour, label=label), fmt="%.2fx", padding=3, fontsize=7)
     axes.axvline(1, color=FLOOR, linewidth=1, linestyle="--", label="grpokern's wall time")
-    axes.set_yticks(range(len(names)), names, fontsize="small")
+    cases = import_module("cases").CASES  # here, since it loads torch, and run.py imports this module first
+    axes.set_yticks(range(len(names)), [cases[name].label for name in names], fontsize="small")
     axes.set(title="A whole rollout on vLLM", xlabel="time, in multiples of grpokern's")
 
 
 def draw_steps(axes: Axes, rows: Rows) -> None:
-    ways, reached = [row["way"].replace(", ", ",\n") for row in rows], [0.0] * len(rows)
+    draw_phases(axes, {row["way"].replace(", ", ",\n"): row for row in rows}, "step_seconds")
+    axes.set(title="A whole training step on gsm8k")
+
+
+def draw_trl_steps(axes: Axes, rows: Rows) -> None:
+    draw_phases(axes, {TRL_WAYS[row["way"]]: row for row in rows if "seconds" in row}, "seconds")
+    axes.set(title="A whole GRPOTrainer step")
+
+
+def draw_phases(axes: Axes, rows: dict[str, dict[str, Any]], total: str) -> None:
+    reached = [0.0] * len(rows)
     for phase, colour in PHASES.items():
-        seconds = [row[f"{phase}_seconds"] for row in rows]
-        bars = axes.barh(ways, seconds, 0.6, left=reached, color=colour, label=phase)
-        reached = [sum(pair) for pair in zip(reached, seconds, strict=True)]
-    axes.bar_label(bars, [f"{row['step_seconds']:.3g} s" for row in rows], padding=3, fontsize="small")
+        if any(seconds := [row.get(f"{phase}_seconds", 0) for row in rows.values()]):
+            bars = axes.barh(list(rows), seconds, 0.6, left=reached, color=colour, label=phase)
+            reached = [sum(pair) for pair in zip(reached, seconds, strict=True)]
+    axes.bar_label(bars, [f"{row[total]:.3g} s" for row in rows.values()], padding=3, fontsize="small")
     axes.tick_params("y", labelsize="small")
-    axes.set(title="A whole training step on gsm8k", xlabel="seconds")
+    axes.set(xlabel="seconds")
 
 
 def draw_learning(rows: Rows, path: Path) -> None:
@@ -77,20 +91,25 @@ def draw(results: dict[str, Any], path: Path) -> None:
     """The learning curve goes beside `path`."""
     if rows := results.get("gsm8k", {}).get("rows"):
         draw_learning(rows, path.with_stem("gsm8k"))
-    panels = {"rollout": draw_rollouts, "train_step": draw_steps}
-    if any(row["way"] == "vLLM, GPU time" for row in results.get("engines", {}).get("rows", [])):
-        panels = {"engines": draw_engines, "train_step": draw_steps}
+
+    def has(table: str, way: str) -> bool:
+        return any(row["way"] == way and "seconds" in row for row in results.get(table, {}).get("rows", []))
+
+    panels: dict[str, Callable[[Axes, Rows], None]] = {}
+    panels |= {"engines": draw_engines} if has("engines", "vLLM, GPU time") else {"rollout": draw_rollouts}
+    panels |= {"trl_step": draw_trl_steps} if has("trl_step", "vllm") else {"train_step": draw_steps}
     names = [name for name in panels if results.get(name, {}).get("rows")]
     if not names:
         print(f"No plot: it needs the table {' or '.join(panels)}")
         return
-    figure = Figure(figsize=(5.2 * len(names), 5.6 if "engines" in names else 3.8), layout="constrained")
-    for name, axes in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):
+    heights = [5.4 if name == "engines" else 1.9 if name == "trl_step" else 3.2 for name in names]
+    figure = Figure(figsize=(8, sum(heights)), layout="constrained")
+    for name, axes in zip(names, figure.subplots(len(names), squeeze=False, height_ratios=heights)[:, 0], strict=True):
         panels[name](axes, results[name]["rows"])
         axes.invert_yaxis()
         axes.set_xlim(0, 1.15 * axes.get_xlim()[1])
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, fontsize="small", ncols=4, loc="upper center", bbox_to_anchor=(0.42, -0.16))
+        axes.legend(frameon=False, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
     figure.suptitle(", ".join(sorted({results[name]["device"] for name in names})), fontsize="medium")
     save(figure, path)
 

@@ -189,7 +189,20 @@ def test_engines_are_compared_on_the_same_work(script, monkeypatch, tmp_path):
     assert seconds["tiny", "vLLM, GPU time"] == seconds["tiny-turns", "vLLM, GPU time"] == 4
     assert all(row["over_ours"] == row["seconds"] / seconds[row["case"], "grpokern"] for row in rows)
     script("plot").draw({"engines": {"device": "CPU", "rows": rows}}, tmp_path / "b.svg")
-    assert "A whole rollout on vLLM" in (tmp_path / "b.svg").read_text()
+    drawn = (tmp_path / "b.svg").read_text()
+    assert "A whole rollout on vLLM" in drawn and "tiny with LoRA, 2x4, 3 turns of 8 tokens" in drawn
+
+
+def test_the_trl_plot_leaves_out_ways_with_no_whole_step(script, tmp_path):
+    rows = [
+        {"way": "patched", "seconds": 0.5, "rollout_seconds": 0.2, "update_seconds": 0.3},
+        {"way": "vllm", "seconds": 2.75, "rollout_seconds": 1.75, "update_seconds": 1.0},
+        {"way": "liger", "update_seconds": 0.9},
+        {"way": "batching", "skipped": "a test"},
+    ]
+    script("plot").draw({"trl_step": {"device": "CPU", "rows": rows}}, tmp_path / "b.svg")
+    drawn = (tmp_path / "b.svg").read_text()
+    assert "with vLLM" in drawn and "2.75 s" in drawn and "batching" not in drawn
 
 
 @pytest.mark.parametrize("failing", ["start", "measure"])
