@@ -12,14 +12,12 @@ constexpr int ROW_BYTES = SLAB * 2;
 
 // A column of the matrices laid side by side.
 template <typename T> struct Column {
-    const T *weights, *adapter, *bias;
+    const T *bias;
 
     __device__ __forceinline__ Column(const gk_linear_params &p, int column) {
         gk_matrix matrix = p.matrices[0];
         if (column >= matrix.n) column -= matrix.n, matrix = p.matrices[1];
         if (column >= matrix.n) column -= matrix.n, matrix = p.matrices[2];
-        weights = static_cast<const T *>(matrix.weight) + static_cast<int64_t>(column) * p.k;
-        adapter = static_cast<const T *>(matrix.adapter) + static_cast<int64_t>(column) * p.rank;
         bias = matrix.bias ? static_cast<const T *>(matrix.bias) + column : nullptr;
     }
 
